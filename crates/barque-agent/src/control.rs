@@ -1,0 +1,115 @@
+//! Asking, starting and stopping an agent from a command.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use barque_core::layout::Layout;
+use barque_core::process::Component;
+use barque_core::report::AgentStatus;
+use barque_core::stored::Stored;
+use barque_host::process::{self, Process};
+use barque_host::{files, socket};
+use futures_util::future::join_all;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::UnixListener;
+
+use crate::agent::Agent;
+
+const TIMEOUT: Duration = Duration::from_secs(5);
+/// What a detached agent needs from the shell in order to download.
+const INHERITED: [&str; 10] = [
+    "HTTPS_PROXY",
+    "HTTP_PROXY",
+    "ALL_PROXY",
+    "NO_PROXY",
+    "https_proxy",
+    "http_proxy",
+    "all_proxy",
+    "no_proxy",
+    "SSL_CERT_FILE",
+    "SSL_CERT_DIR",
+];
+
+/// Each connection gets the status, and is closed.
+pub(crate) async fn serve(agent: &Agent, listener: UnixListener) -> ! {
+    loop {
+        match listener.accept().await {
+            Ok((mut stream, _)) => {
+                let status = agent.status().encode();
+                tokio::spawn(tokio::time::timeout(TIMEOUT, async move { stream.write_all(&status).await }));
+            }
+            Err(_) => tokio::time::sleep(Duration::from_millis(100)).await,
+        }
+    }
+}
+
+pub async fn status(layout: &Layout) -> Result<AgentStatus> {
+    let ask = async {
+        let mut answer = Vec::new();
+        socket::connect(&layout.run()).await?.read_to_end(&mut answer).await?;
+        anyhow::Ok(AgentStatus::decode(&answer)?)
+    };
+    tokio::time::timeout(TIMEOUT, ask).await.ok().context("the agent does not answer")?
+}
+
+pub fn agent_runs(layout: &Layout) -> bool {
+    files::try_lock(layout.root()).is_ok_and(|lock| lock.is_none())
+}
+
+pub fn start_detached(layout: &Layout) -> Result<Process> {
+    let mut command = process::marked_command(&std::env::current_exe()?, layout.root(), "agent");
+    command.args(["agent", "--data-dir"]).arg(layout.root());
+    command.envs(INHERITED.into_iter().filter_map(|name| Some((name, std::env::var_os(name)?))));
+    Ok(Process::spawn(command, &layout.log("agent"))?)
+}
+
+async fn find_agent(layout: &Layout) -> Option<Process> {
+    // One that was started by hand has no mark, but the kernel knows who listens on the socket.
+    match Process::find(layout.root(), "agent") {
+        Some(detached) => Some(detached),
+        None => Process::open(socket::connect(&layout.run()).await.ok()?.peer_cred().ok()?.pid()?),
+    }
+}
+
+pub fn running_components(layout: &Layout) -> Vec<(Component, Process)> {
+    Component::ALL
+        .into_iter()
+        .filter_map(|component| Some((component, Process::find(layout.root(), component.name())?)))
+        .collect()
+}
+
+/// Stops the agents and everything that they started. Returns how many processes that was.
+pub async fn stop(layouts: &[Layout]) -> Result<usize> {
+    let stop_all = async |processes: Vec<Process>, grace: Duration| {
+        let stopped = join_all(processes.iter().map(|process| process.stop(grace))).await;
+        let stuck = processes
+            .iter()
+            .zip(stopped)
+            .filter(|(_, stopped)| !stopped)
+            .map(|(process, _)| process.pid())
+            .collect::<Vec<_>>();
+        ensure!(
+            stuck.is_empty(),
+            "process {} survives even SIGKILL; it may be waiting for a dead disk",
+            barque_core::list(stuck)
+        );
+        Ok(processes.len())
+    };
+    let mut count =
+        stop_all(join_all(layouts.iter().map(find_agent)).await.into_iter().flatten().collect(), TIMEOUT).await?;
+    for layout in layouts {
+        ensure!(
+            !agent_runs(layout),
+            "an agent for {} still runs, and barque did not start it. Stop it first",
+            layout.root().display()
+        );
+    }
+    let (etcd, rest): (Vec<_>, Vec<_>) =
+        layouts.iter().flat_map(running_components).partition(|(component, _)| *component == Component::Etcd);
+    let processes =
+        |components: Vec<(Component, Process)>| components.into_iter().map(|(_, process)| process).collect();
+    count += stop_all(processes(rest), Duration::from_secs(10)).await?;
+    // A leader waits for long to hand over to members that are stopping too. Its log is synced.
+    count += stop_all(processes(etcd), Duration::from_secs(2)).await?;
+    Ok(count)
+}

@@ -1,0 +1,178 @@
+//! Probes of this master's own components.
+
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, anyhow, bail};
+use barque_cluster::etcd::{Client, Credentials};
+use barque_cluster::https::{Connection, Tls};
+use barque_core::certs::CertificateInfo;
+use barque_core::node::loopback;
+use barque_core::process::Component;
+use barque_pki::{inspect, keys};
+use barque_plan::certificates::{API_SERVER, ETCD_HEALTH_CLIENT, SUPER_ADMIN};
+use serde_json::Value;
+
+use crate::agent::{Agent, Keys, update};
+
+const TIMEOUT: Duration = Duration::from_secs(5);
+const WHILE_CHANGING: Duration = Duration::from_millis(50);
+const WHILE_STEADY: Duration = Duration::from_secs(2);
+/// How long a change is followed closely before it counts as the new normal.
+const CHANGE: Duration = Duration::from_secs(30);
+/// A connection shows the certificate of its own handshake, so it is not kept for long.
+const CONNECTION_LIFETIME: Duration = Duration::from_secs(10);
+
+#[derive(Debug, Clone, Default, PartialEq)]
+pub(crate) struct Health {
+    pub pid: u32,
+    pub fault: Option<String>,
+    pub served: Option<CertificateInfo>,
+    /// The API server publishes service-account keys other than the identity's.
+    pub has_foreign_keys: bool,
+}
+
+pub(crate) async fn run(agent: &Agent, component: Component) -> ! {
+    let (mut report, mut keys) = (agent.report.subscribe(), agent.keys.subscribe());
+    let pid_in = |report: &barque_core::report::Report| report.component(component).and_then(|component| component.pid);
+    loop {
+        let pid = pid_in(&report.borrow_and_update());
+        let held = keys.borrow_and_update().clone();
+        let follow = async {
+            match pid {
+                Some(pid) => Probe::new(agent, component, pid, held).follow().await,
+                None => std::future::pending().await,
+            }
+        };
+        tokio::select! {
+            () = follow => {}
+            _ = report.wait_for(|report| pid_in(report) != pid) => {}
+            _ = keys.changed() => {}
+        }
+    }
+}
+
+struct Probe<'a> {
+    agent: &'a Agent,
+    component: Component,
+    keys: Keys,
+    health: Health,
+    etcd: Option<Client>,
+    connection: Option<(Connection, Instant)>,
+    has_checked_keys: bool,
+}
+
+impl<'a> Probe<'a> {
+    fn new(agent: &'a Agent, component: Component, pid: u32, keys: Keys) -> Self {
+        let known = agent.health.borrow().get(&component).filter(|health| health.pid == pid).cloned();
+        let health = known.unwrap_or(Health { pid, fault: Some("starting".into()), ..Health::default() });
+        Self { agent, component, keys, health, etcd: None, connection: None, has_checked_keys: false }
+    }
+
+    async fn follow(mut self) {
+        let began = Instant::now();
+        let wanted = inspect::describe_pem(&self.keys.leaves[API_SERVER].certificate).ok();
+        loop {
+            let outcome = tokio::time::timeout(TIMEOUT, self.check())
+                .await
+                .unwrap_or_else(|_| Err(anyhow!("it does not answer")));
+            self.health.fault = outcome.err().map(|error| error.to_string());
+            update(&self.agent.health, |all| drop(all.insert(self.component, self.health.clone())));
+            let is_outdated = self.component == Component::ApiServer && self.health.served != wanted;
+            if is_outdated {
+                self.connection = None;
+            }
+            let is_changing = (is_outdated || self.health.fault.is_some()) && began.elapsed() < CHANGE;
+            let pause = if is_changing {
+                WHILE_CHANGING
+            } else if self.health.fault.is_some() {
+                WHILE_STEADY / 4
+            } else {
+                WHILE_STEADY
+            };
+            tokio::time::sleep(pause).await;
+        }
+    }
+
+    async fn check(&mut self) -> Result<()> {
+        let ports = self.agent.host().ports;
+        match self.component {
+            // Once: each bare connection is passed on, and an API server logs it as an error.
+            Component::Balancer if self.health.fault.is_none() => Ok(()),
+            Component::Balancer => {
+                tokio::net::TcpStream::connect(loopback(ports.balancer)).await.map(drop).context("starting")
+            }
+            Component::Etcd => self.check_etcd(ports.etcd_client).await,
+            Component::ApiServer => self.check_api(ports.api).await,
+            Component::ControllerManager => self.get(ports.controller_manager, "/healthz").await.map(drop),
+            Component::Scheduler => self.get(ports.scheduler, "/healthz").await.map(drop),
+        }
+    }
+
+    async fn check_etcd(&mut self, port: u16) -> Result<()> {
+        let client = match self.etcd.take() {
+            Some(client) => client,
+            None => Client::new(
+                loopback(port),
+                &Credentials::new(&self.keys.identity.etcd_ca.trusted, &self.keys.leaves[ETCD_HEALTH_CLIENT])?,
+            ),
+        };
+        let status =
+            client.status().await.map_err(|error| anyhow!("it does not serve clients yet ({})", error.message))?;
+        self.etcd = Some(client);
+        // An alarm is reported, but does not hold back the API server, which can still read.
+        let alarms: Vec<_> = status.errors.iter().filter(|error| error.contains("alarm")).collect();
+        self.agent.note("etcd", if alarms.is_empty() { Ok(()) } else { Err(anyhow!(barque_core::list(alarms))) });
+        status.leader.map(drop).context("it has no leader, so a majority of the masters is out of its reach")
+    }
+
+    async fn check_api(&mut self, port: u16) -> Result<()> {
+        if !self.has_checked_keys {
+            let published: Value = serde_json::from_str(&self.get(port, "/openid/v1/jwks").await?)?;
+            let mut published: Vec<_> =
+                published["keys"].as_array().into_iter().flatten().filter_map(|key| key["kid"].as_str()).collect();
+            let mut wanted = keys::service_account_key_ids(&self.keys.identity.service_account.trusted)?;
+            published.sort_unstable();
+            wanted.sort_unstable();
+            self.health.has_foreign_keys = published != wanted;
+            self.has_checked_keys = true;
+        }
+        self.get(port, "/readyz").await.map(drop)
+    }
+
+    async fn get(&mut self, port: u16, path: &str) -> Result<String> {
+        let usable = self
+            .connection
+            .take()
+            .filter(|(connection, since)| !connection.is_closed() && since.elapsed() < CONNECTION_LIFETIME);
+        let (mut connection, since) = match usable {
+            Some(usable) => usable,
+            None => (self.connect(port).await?, Instant::now()),
+        };
+        let reply = connection.get(path).await?;
+        self.connection = Some((connection, since));
+        if reply.status == 200 {
+            return Ok(reply.body);
+        }
+        let failing = reply.body.lines().filter_map(|line| line.strip_prefix("[-]")?.split(' ').next());
+        match failing.filter(|check| !check.starts_with("poststarthook")).collect::<Vec<_>>() {
+            checks if checks.is_empty() => bail!("starting"),
+            checks => bail!("failing its checks: {}", checks.join(", ")),
+        }
+    }
+
+    async fn connect(&mut self, port: u16) -> Result<Connection> {
+        let is_api = self.component == Component::ApiServer;
+        // The controllers serve a self-signed certificate, on loopback only.
+        let tls = if is_api {
+            Tls::trusting(&self.keys.identity.cluster_ca.trusted, Some(&self.keys.leaves[SUPER_ADMIN]))?
+        } else {
+            Tls::unverified()
+        };
+        let connection = Connection::open(&loopback(port).into(), &tls).await.map_err(|error| match error {
+            barque_cluster::https::Error::Connect(_) => anyhow!("not listening yet"),
+            other => other.into(),
+        })?;
+        self.health.served = is_api.then(|| connection.certificate.clone());
+        Ok(connection)
+    }
+}

@@ -1,0 +1,123 @@
+//! Proof, before a join changes anything, that every master can dial the joiner.
+//!
+//! etcd cannot be left to find out: a learner that can only dial out still catches up.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use anyhow::{Result, bail};
+use barque_cluster::store::Store;
+use barque_cluster::wait::{self, Attempt};
+use barque_core::list;
+use barque_core::node::{Host, Id};
+use barque_core::report::Standing;
+use barque_core::state::Knock;
+use barque_plan::membership;
+use futures_util::future::join_all;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::{TcpListener, TcpStream};
+
+use crate::agent::{Agent, update};
+
+const DIAL_TIMEOUT: Duration = Duration::from_secs(3);
+/// Longer than a dead master's report lives.
+const DEADLINE: Duration = Duration::from_secs(15);
+
+/// The joiner's side. It answers with the request's id, so another machine at that address fails too.
+pub async fn ask(store: &Store, host: &Host) -> Result<()> {
+    let (id, knock) = (barque_pki::random::id(), Knock { address: host.address, ports: host.ports.shared().into() });
+    let greet = async |port: u16| {
+        // A host that lacks the address still asks, and hears from the masters that they cannot reach it.
+        if let Ok(listener) = TcpListener::bind((host.address, port)).await {
+            while let Ok((mut stream, _)) = listener.accept().await {
+                let _ = stream.write_all(id.0.as_bytes()).await;
+            }
+        }
+        std::future::pending::<()>().await;
+    };
+    let ask = async {
+        let lease = store.etcd().grant(DEADLINE).await?;
+        store.knock(&id, &knock, lease).await?;
+        let answers = answers(store, &id).await;
+        let _ = store.etcd().revoke(lease).await;
+        answers
+    };
+    let failures = tokio::select! {
+        biased;
+        _ = join_all(knock.ports.iter().copied().map(greet)) => Vec::new(),
+        answers = ask => answers?,
+    };
+    if !failures.is_empty() {
+        bail!(
+            "the masters cannot reach this host at {}:\n  {}\nChoose another address with --apiserver-advertise-address, or open TCP ports {} to them. Nothing was changed",
+            host.address,
+            failures.join("\n  "),
+            list(&knock.ports)
+        );
+    }
+    Ok(())
+}
+
+async fn answers(store: &Store, id: &Id) -> Result<Vec<String>> {
+    wait::until(DEADLINE, async || {
+        let snapshot = match store.snapshot().await {
+            Ok(snapshot) => snapshot,
+            Err(error) => return Ok(Attempt::NotYet(error.to_string())),
+        };
+        let down: Vec<_> = membership::down(&snapshot).iter().map(|master| master.name.clone()).collect();
+        if !down.is_empty() {
+            return Ok(Attempt::NotYet(membership::Wait::Down(down).to_string()));
+        }
+        let mut failures = Vec::new();
+        for master in snapshot.state.active() {
+            match snapshot.reports.get(&master.id).and_then(|report| report.knocks.get(id)) {
+                Some(failed) if failed.is_empty() => {}
+                Some(failed) => failures.push(format!("{}: {}", master.name, list(failed))),
+                None => return Ok(Attempt::NotYet(format!("the agent of {} does not answer", master.name))),
+            }
+        }
+        anyhow::Ok(Attempt::Done(failures))
+    })
+    .await
+}
+
+async fn dial(address: SocketAddr, id: &Id) -> Option<String> {
+    let greeting = async {
+        let mut greeting = vec![0; id.0.len()];
+        TcpStream::connect(address).await?.read_exact(&mut greeting).await?;
+        io::Result::Ok(greeting)
+    };
+    let reason = match tokio::time::timeout(DIAL_TIMEOUT, greeting).await {
+        Ok(Ok(greeting)) if greeting == id.0.as_bytes() => return None,
+        Ok(Ok(_)) => "another program answers".into(),
+        Ok(Err(error)) => error.kind().to_string(),
+        Err(_) => "no answer".into(),
+    };
+    Some(format!("port {}: {reason}", address.port()))
+}
+
+/// The masters' side.
+pub(crate) async fn answer(agent: &Agent) -> ! {
+    let mut link = agent.link.subscribe();
+    loop {
+        if let Some(current) = agent.current_link().filter(|_| agent.standing() == Standing::Member) {
+            let known = agent.report.borrow().knocks.clone();
+            let answer = async |(id, knock): (&Id, &Knock)| {
+                let failures = match known.get(id) {
+                    Some(failures) => failures.clone(),
+                    None => join_all(knock.ports.iter().map(|&port| dial((knock.address, port).into(), id)))
+                        .await
+                        .into_iter()
+                        .flatten()
+                        .collect(),
+                };
+                (id.clone(), failures)
+            };
+            let answers = BTreeMap::from_iter(join_all(current.snapshot.knocks.iter().map(answer)).await);
+            update(&agent.report, |report| report.knocks = answers);
+        }
+        let _ = link.changed().await;
+    }
+}

@@ -1,0 +1,159 @@
+//! `barque proxy`: the balancer, its probes, and the two ways in which it learns the masters.
+
+use std::convert::Infallible;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use barque_cluster::api::Api;
+use barque_cluster::https::{self, Connection, Tls};
+use barque_core::backends::Backends;
+use barque_core::names::Endpoint;
+use barque_core::state::Phase;
+use barque_core::stored::Stored;
+use barque_host::balancer::{Balancer, Health};
+use barque_host::files;
+use barque_plan::record;
+use serde_json::Value;
+use tokio::net::TcpListener;
+use tokio::sync::{Notify, watch};
+use tokio::time::{sleep, timeout};
+
+const PROBE_EVERY: Duration = Duration::from_millis(400);
+/// A `/readyz` slower than this gets a second opinion.
+const SLOW: Duration = Duration::from_millis(400);
+const SILENT: Duration = Duration::from_millis(1800);
+const READY_DEADLINE: Duration = Duration::from_secs(4);
+const SLICES: &str = "/apis/discovery.k8s.io/v1/namespaces/default/endpointslices?labelSelector=kubernetes.io%2Fservice-name%3Dkubernetes";
+
+pub fn saved(path: &Path) -> Option<Backends> {
+    Backends::decode(&files::read(path).ok()??).ok()
+}
+
+/// Balances over the servers in `path`, and follows the file. While it is damaged, the last list holds.
+pub async fn serve_file(listener: TcpListener, path: &Path) -> Result<Infallible> {
+    let list =
+        watch::Sender::new(saved(path).with_context(|| format!("{} holds no list of API servers", path.display()))?);
+    let follow = async {
+        loop {
+            sleep(PROBE_EVERY).await;
+            if let Some(backends) = saved(path) {
+                crate::agent::update(&list, |list| *list = backends);
+            }
+        }
+    };
+    tokio::select! {
+        outcome = serve(listener, list.subscribe()) => outcome,
+        never = follow => never,
+    }
+}
+
+/// Balances over the masters that the cluster itself lists, and saves each new list in `path`.
+pub async fn serve_cluster(listener: TcpListener, api: &Api, first: Backends, path: &Path) -> Result<Infallible> {
+    // Asking through the balancer itself keeps the list fresh whichever master is lost.
+    let mut own = listener.local_addr()?;
+    if own.ip().is_unspecified() {
+        own = barque_core::node::loopback(own.port());
+    }
+    let (api, wake, list) = (api.rerouted(&own.into())?, Notify::new(), watch::Sender::new(first));
+    let follow = async {
+        loop {
+            let backends = list.borrow().clone();
+            if saved(path).as_ref() != Some(&backends) {
+                files::write(path, &backends.encode(), 0o644).unwrap_or_else(|error| tracing::warn!("{error}"));
+            }
+            wake.notified().await;
+            match servers_of(&api).await {
+                Ok(servers) => crate::agent::update(&list, |list| list.servers = servers),
+                Err(_) => {
+                    sleep(READY_DEADLINE).await;
+                    wake.notify_one();
+                }
+            }
+        }
+    };
+    tokio::select! {
+        outcome = serve(listener, list.subscribe()) => outcome,
+        never = follow => never,
+        never = api.watch(record::COLLECTION, || wake.notify_one()) => never,
+        never = api.watch(SLICES, || wake.notify_one()) => never,
+    }
+}
+
+/// The masters of a barque cluster, or the API servers that any other cluster advertises.
+pub async fn servers_of(api: &Api) -> Result<Vec<Endpoint>> {
+    let status = api.list(record::COLLECTION).await.unwrap_or_default().iter().find_map(record::status);
+    let servers: Vec<Endpoint> = match status {
+        Some(status) => {
+            status.masters.into_iter().filter(|master| master.phase == Phase::Active).map(|master| master.api).collect()
+        }
+        None => api.list(SLICES).await?.iter().flat_map(servers_in_slice).collect(),
+    };
+    anyhow::ensure!(!servers.is_empty(), "the cluster lists no API server");
+    Ok(servers)
+}
+
+fn servers_in_slice(slice: &Value) -> Vec<Endpoint> {
+    let port = slice["ports"][0]["port"].as_u64().and_then(|port| u16::try_from(port).ok());
+    let server =
+        |endpoint: &Value| Some(Endpoint { host: endpoint["addresses"][0].as_str()?.parse().ok()?, port: port? });
+    slice["endpoints"].as_array().into_iter().flatten().filter_map(server).collect()
+}
+
+async fn serve(listener: TcpListener, mut list: watch::Receiver<Backends>) -> Result<Infallible> {
+    let balancer = Arc::new(Balancer::default());
+    balancer.set_servers(&list.borrow().servers);
+    tokio::spawn(Arc::clone(&balancer).serve(listener));
+    loop {
+        let backends = list.borrow_and_update().clone();
+        tracing::info!("balancing over {}", barque_core::list(&backends.servers));
+        balancer.set_servers(&backends.servers);
+        let tls = Tls::trusting(&backends.ca, None).context("the cluster's CA")?;
+        let probes = futures_util::future::join_all(
+            backends.servers.iter().map(|server| follow_health(&balancer, server, &tls)),
+        );
+        tokio::select! {
+            _ = probes, if !backends.servers.is_empty() => {}
+            changed = list.changed() => changed?,
+        }
+    }
+}
+
+async fn follow_health(balancer: &Balancer, server: &Endpoint, tls: &Tls) -> ! {
+    let mut connection = None;
+    loop {
+        let health = tokio::select! {
+            health = timeout(READY_DEADLINE, readiness(&mut connection, server, tls)) => health.unwrap_or(Health::Unready),
+            () = silence(server, tls) => Health::Silent,
+        };
+        if balancer.set_health(server, health) {
+            tracing::info!("{server} is {}", format!("{health:?}").to_lowercase());
+        }
+        sleep(PROBE_EVERY).await;
+    }
+}
+
+async fn readiness(kept: &mut Option<Connection>, server: &Endpoint, tls: &Tls) -> Health {
+    let mut connection = match kept.take().filter(|connection| !connection.is_closed()) {
+        Some(connection) => connection,
+        None => match Connection::open(server, tls).await {
+            Ok(connection) => connection,
+            Err(https::Error::Connect(_) | https::Error::Untrusted(_)) => return Health::Refusing,
+            Err(https::Error::Exchange(_)) => return Health::Unready,
+        },
+    };
+    let Ok(reply) = connection.get("/readyz").await else { return Health::Unready };
+    *kept = Some(connection);
+    // A cluster that admits no anonymous request answers 401, ready or not.
+    if matches!(reply.status, 200 | 401) { Health::Ready } else { Health::Unready }
+}
+
+/// Ends only if the server answers nothing at all. `/readyz` cannot tell: it is slow on every
+/// server while etcd holds an election, and that is no reason to cut everybody's connections.
+async fn silence(server: &Endpoint, tls: &Tls) {
+    sleep(SLOW).await;
+    if timeout(SILENT, https::get(server, tls, "/version")).await.is_ok() {
+        std::future::pending::<()>().await;
+    }
+}

@@ -1,0 +1,187 @@
+//! One supervised process: starting, stopping, and noticing that it has exited.
+
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+use barque_core::layout::Layout;
+use barque_core::process::Component;
+use barque_core::report::ComponentReport;
+use barque_host::logs;
+use barque_host::process::{self, Process};
+use barque_plan::supervise::{self, STEADY_RUN};
+
+use crate::health::Health;
+
+const STOP_GRACE: Duration = Duration::from_secs(20);
+/// No component takes longer than this to read its files.
+const START_UP: Duration = Duration::from_secs(30);
+
+pub(crate) struct Slot {
+    pub component: Component,
+    owner: PathBuf,
+    log: PathBuf,
+    process: Option<Process>,
+    /// Where this run's output begins.
+    log_offset: u64,
+    stopping_since: Option<Instant>,
+    /// It was ready at a time when its files were right, so it has loaded the right ones.
+    proven: bool,
+    tainted: bool,
+    restarts: u32,
+    failures: u32,
+    not_before: Instant,
+    last_exit: Option<String>,
+}
+
+impl Slot {
+    /// Adopts the process of an earlier agent, if there is one.
+    pub fn new(component: Component, layout: &Layout) -> Self {
+        let process = Process::find(layout.root(), component.name());
+        if let Some(process) = &process {
+            tracing::info!("adopted {component}, process {}", process.pid());
+        }
+        let log = layout.log(component.name());
+        Self {
+            component,
+            owner: layout.root().to_owned(),
+            log_offset: log_length(&log),
+            log,
+            process,
+            stopping_since: None,
+            proven: false,
+            tainted: false,
+            restarts: 0,
+            failures: 0,
+            not_before: Instant::now(),
+            last_exit: None,
+        }
+    }
+
+    fn pid(&self) -> Option<u32> {
+        self.process.as_ref().map(Process::pid)
+    }
+
+    /// A probe's result counts only for the process that it probed.
+    fn own<'a>(&self, health: Option<&'a Health>) -> Option<&'a Health> {
+        health.filter(|health| Some(health.pid) == self.pid())
+    }
+
+    pub fn observe(&self, health: Option<&Health>) -> supervise::Process {
+        let health = self.own(health);
+        supervise::Process {
+            running: self.process.is_some(),
+            ready: health.is_some_and(|health| health.fault.is_none()) && !self.tainted,
+            tainted: self.tainted || health.is_some_and(|health| health.has_foreign_keys),
+            backing_off: Instant::now() < self.not_before,
+        }
+    }
+
+    /// One of its files was foreign for the last `since`.
+    pub fn expose(&mut self, since: Duration) {
+        let was_starting = |process: &Process| process.age() < since.saturating_add(START_UP);
+        self.tainted |= !self.proven && self.process.as_ref().is_some_and(was_starting);
+    }
+
+    /// Call after a pass that found its files right.
+    pub fn prove(&mut self, health: Option<&Health>) {
+        self.proven |= self.observe(health).ready;
+    }
+
+    pub async fn exited(&self) {
+        match &self.process {
+            Some(process) => process.exited().await,
+            None => std::future::pending().await,
+        }
+    }
+
+    /// Takes note of an exit, and enforces the deadline of a stop.
+    pub fn reap(&mut self) {
+        let Some(process) = &mut self.process else { return };
+        if process.age() > STEADY_RUN {
+            (self.failures, self.last_exit) = (0, None);
+        }
+        if process.is_alive() {
+            if self.stopping_since.is_some_and(|since| since.elapsed() > STOP_GRACE) {
+                process.kill();
+            }
+            return;
+        }
+        let status = process.exit_status();
+        if self.stopping_since.take().is_none() {
+            let by_itself = status.is_none_or(|status| status.code().is_some());
+            let words =
+                logs::last_words(&self.log, self.log_offset).filter(|_| by_itself).map(|words| format!(": {words}"));
+            self.restarts += 1;
+            self.fail(format!(
+                "it ended ({}){}",
+                status.map_or("status unknown".into(), |status| status.to_string()),
+                words.unwrap_or_default()
+            ));
+        }
+        (self.process, self.proven, self.tainted) = (None, false, false);
+    }
+
+    fn fail(&mut self, reason: String) {
+        tracing::warn!("{}: {reason}", self.component);
+        self.failures += 1;
+        self.not_before = Instant::now() + supervise::backoff(self.failures).max(Duration::from_millis(10));
+        self.last_exit = Some(reason);
+    }
+
+    pub fn retry_at(&self) -> Option<Instant> {
+        (self.process.is_none() && Instant::now() < self.not_before).then_some(self.not_before)
+    }
+
+    pub fn start(&mut self, program: &Path, arguments: &[String]) {
+        let mut command = process::marked_command(program, &self.owner, self.component.name());
+        command.args(arguments);
+        self.log_offset = log_length(&self.log);
+        match Process::spawn(command, &self.log) {
+            Ok(process) => {
+                tracing::info!("started {}, process {}", self.component, process.pid());
+                self.process = Some(process);
+            }
+            Err(error) => self.fail(error.to_string()),
+        }
+    }
+
+    pub fn stop(&mut self) {
+        if let (Some(process), None) = (&self.process, self.stopping_since) {
+            tracing::info!("stopping {}", self.component);
+            process.terminate();
+            self.stopping_since = Some(Instant::now());
+        }
+    }
+
+    /// Counts as a crash, so that a fault that comes back is met with backoff.
+    pub fn kill(&mut self) {
+        if let Some(process) = &self.process {
+            tracing::warn!("killing {}, which may have loaded keys that are not the cluster's", self.component);
+            process.kill();
+        }
+    }
+
+    pub fn rotate_log(&self) -> Result<(), barque_host::Error> {
+        logs::rotate(&self.log, logs::ROTATE_AT)
+    }
+
+    pub fn report(&self, health: Option<&Health>, waiting: Option<String>) -> ComponentReport {
+        let ready = self.observe(health).ready;
+        let now = waiting.or_else(|| self.own(health).and_then(|health| health.fault.clone()));
+        let detail = match (now, &self.last_exit) {
+            (Some(now), Some(before)) => Some(format!("{now}; last time {before}")),
+            (now, before) => now.or_else(|| before.clone()),
+        };
+        ComponentReport {
+            pid: self.pid(),
+            ready,
+            restarts: self.restarts,
+            failures: self.failures,
+            detail: detail.filter(|_| !ready),
+        }
+    }
+}
+
+fn log_length(log: &Path) -> u64 {
+    std::fs::metadata(log).map_or(0, |metadata| metadata.len())
+}

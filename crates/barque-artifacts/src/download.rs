@@ -1,0 +1,159 @@
+//! Resumable downloads.
+
+use std::path::Path;
+use std::time::Duration;
+
+use barque_core::secret::Secret;
+use reqwest::header::RANGE;
+use reqwest::{Client, Response, StatusCode, Url};
+use tokio::fs::OpenOptions;
+use tokio::io::AsyncWriteExt;
+
+use crate::catalogue::{Checksum, Package};
+use crate::{Failure, Observer, io_failure};
+
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(4);
+const STALL_TIMEOUT: Duration = Duration::from_secs(30);
+const RESUMPTIONS: usize = 5;
+const LARGEST_LISTING: usize = 1 << 20;
+pub(crate) const LARGEST_DOWNLOAD: u64 = 2 << 30;
+
+/// Follows the usual proxy variables.
+pub(crate) fn client() -> Result<Client, Failure> {
+    let builder = || {
+        Client::builder()
+            .connect_timeout(CONNECT_TIMEOUT)
+            .read_timeout(STALL_TIMEOUT)
+            .user_agent(concat!("barque/", env!("CARGO_PKG_VERSION")))
+    };
+    // A host without root certificates can still use a plain-HTTP mirror.
+    builder()
+        .build()
+        .or_else(|_| builder().tls_certs_only([]).build())
+        .map_err(|error| Failure::Transfer(barque_core::causes(&error)))
+}
+
+/// The URL without a mirror's user name and password.
+fn shown(url: &Secret) -> String {
+    let Ok(mut url) = Url::parse(url.expose()) else { return "the mirror's URL".into() };
+    let _ = url.set_password(None).and(url.set_username(""));
+    url.into()
+}
+
+fn transfer_failure(url: &Secret) -> impl Fn(reqwest::Error) -> Failure {
+    move |error| {
+        let error = error.without_url();
+        let root = std::iter::successors(Some(&error as &dyn std::error::Error), |&error| error.source()).last();
+        let reason = if error.is_timeout() {
+            "no answer in time".into()
+        } else {
+            root.map(ToString::to_string).unwrap_or_default()
+        };
+        Failure::Transfer(format!("{}: {reason}", shown(url)))
+    }
+}
+
+fn successful(url: &Secret, response: Response) -> Result<Response, Failure> {
+    if response.status().is_success() {
+        Ok(response)
+    } else {
+        Err(Failure::Status { url: shown(url), status: response.status() })
+    }
+}
+
+pub(crate) async fn expected_sha256(client: &Client, package: &Package) -> Result<String, Failure> {
+    let url = match &package.checksum {
+        Checksum::Pinned(sha256) => return Ok(sha256.clone()),
+        Checksum::Published(url) => url,
+    };
+    let mut response = successful(url, client.get(url.expose()).send().await.map_err(transfer_failure(url))?)?;
+    let mut listing = Vec::new();
+    while let Some(chunk) =
+        response.chunk().await.map_err(transfer_failure(url))?.filter(|_| listing.len() < LARGEST_LISTING)
+    {
+        listing.extend_from_slice(&chunk);
+    }
+    let file = package.url.expose().rsplit('/').next().unwrap_or_default();
+    checksum_in(&String::from_utf8_lossy(&listing), file)
+        .ok_or_else(|| Failure::NoChecksum { url: shown(url), file: file.into() })
+}
+
+fn checksum_in(listing: &str, file: &str) -> Option<String> {
+    listing.lines().find_map(|line| {
+        let mut words = line.split_whitespace();
+        let sha256 =
+            words.next().filter(|word| word.len() == 64 && word.bytes().all(|byte| byte.is_ascii_hexdigit()))?;
+        words
+            .next()
+            .is_none_or(|name| name.rsplit(['*', '/']).next() == Some(file))
+            .then(|| sha256.to_ascii_lowercase())
+    })
+}
+
+/// Completes `part`, carrying on for as long as each broken connection brought something.
+pub(crate) async fn complete(
+    client: &Client,
+    package: &Package,
+    part: &Path,
+    observer: &dyn Observer,
+) -> Result<(), Failure> {
+    let size = || std::fs::metadata(part).map_or(0, |metadata| metadata.len());
+    let mut resumptions = 0;
+    loop {
+        let before = size();
+        match append(client, package, part, before, observer).await {
+            Err(Failure::Transfer(_)) if size() > before && resumptions < RESUMPTIONS => resumptions += 1,
+            outcome => return outcome,
+        }
+    }
+}
+
+async fn append(
+    client: &Client,
+    package: &Package,
+    part: &Path,
+    have: u64,
+    observer: &dyn Observer,
+) -> Result<(), Failure> {
+    let url = &package.url;
+    let request = client.get(url.expose());
+    let request = if have > 0 { request.header(RANGE, format!("bytes={have}-")) } else { request };
+    let response = request.send().await.map_err(transfer_failure(url))?;
+    if response.status() == StatusCode::RANGE_NOT_SATISFIABLE {
+        // There is nothing beyond what we have. The checksum decides whether that is the file.
+        return Ok(());
+    }
+    let mut response = successful(url, response)?;
+    let mut done = if response.status() == StatusCode::PARTIAL_CONTENT { have } else { 0 };
+    let total = response.content_length().map(|rest| done.saturating_add(rest));
+    let mut file =
+        OpenOptions::new().create(true).append(true).mode(0o600).open(part).await.map_err(io_failure("open", part))?;
+    file.set_len(done).await.map_err(io_failure("write", part))?;
+    while let Some(chunk) = response.chunk().await.map_err(transfer_failure(url))? {
+        done += chunk.len() as u64;
+        if total.unwrap_or(done).max(done) > LARGEST_DOWNLOAD {
+            return Err(io_failure("write", part)(std::io::Error::other("the download is larger than 2 GiB")));
+        }
+        file.write_all(&chunk).await.map_err(io_failure("write", part))?;
+        file.flush().await.map_err(io_failure("write", part))?;
+        observer.progress(&package.name, done, total);
+    }
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn both_forms_of_checksum_file_are_read() {
+        let (a, b) = ("a".repeat(64), "B".repeat(64));
+        assert_eq!(checksum_in(&a, "kubectl"), Some(a.clone()));
+        assert_eq!(
+            checksum_in(&format!("{a}  x-arm64.tar.gz\r\n{b} *./x-amd64.tar.gz\r\n"), "x-amd64.tar.gz"),
+            Some("b".repeat(64))
+        );
+        assert_eq!(checksum_in(&format!("{a}  other"), "kubectl"), None);
+        assert_eq!(checksum_in("<html>Sign in</html>", "kubectl"), None);
+    }
+}

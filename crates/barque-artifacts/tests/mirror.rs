@@ -1,0 +1,159 @@
+//! Downloads, against a local mirror with the makers' layout that can be made to misbehave.
+#![expect(clippy::unwrap_used, clippy::disallowed_methods, reason = "tests")]
+
+use std::collections::HashMap;
+use std::fs;
+use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
+use std::sync::{Arc, Mutex};
+
+use barque_artifacts::{Arch, EtcdWanted, Observer, Program, Shelf, Wanted, default_kubernetes};
+use barque_core::sources::ProgramSettings;
+use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
+use tokio::net::{TcpListener, TcpStream};
+
+const KUBECTL: &str = "/release/v1.34.3/bin/linux/amd64/kubectl";
+
+#[derive(Default)]
+struct Mirror {
+    files: HashMap<String, Vec<u8>>,
+    /// Every answer breaks off after this many bytes of the file.
+    break_at: Option<usize>,
+    /// Each request's path and starting offset.
+    requests: Vec<(String, usize)>,
+}
+
+struct Quiet;
+
+impl Observer for Quiet {
+    fn progress(&self, _: &str, _: u64, _: Option<u64>) {}
+    fn finished(&self, _: &str, _: bool) {}
+    fn note(&self, _: &str) {}
+}
+
+fn sha256(bytes: &[u8]) -> String {
+    hex::encode(aws_lc_rs::digest::digest(&aws_lc_rs::digest::SHA256, bytes))
+}
+
+fn content() -> Vec<u8> {
+    (0..300_000u32).map(|number| (number % 251) as u8).collect()
+}
+
+async fn answer(stream: TcpStream, mirror: Arc<Mutex<Mirror>>) {
+    let mut stream = BufReader::new(stream);
+    let mut head = String::new();
+    while !head.ends_with("\r\n\r\n") && stream.read_line(&mut head).await.unwrap() > 0 {}
+    let path = head.split(' ').nth(1).unwrap().to_owned();
+    let from =
+        head.lines().find_map(|line| line.strip_prefix("range: bytes=")?.strip_suffix('-')?.parse().ok()).unwrap_or(0);
+    let reply = {
+        let mut mirror = mirror.lock().unwrap();
+        mirror.requests.push((path.clone(), from));
+        let (status, file) =
+            mirror.files.get(&path).map_or((404, &[][..]), |file| (if from > 0 { 206 } else { 200 }, file));
+        let end = mirror.break_at.unwrap_or(usize::MAX).min(file.len());
+        [
+            format!("HTTP/1.1 {status} X\r\nconnection: close\r\ncontent-length: {}\r\n\r\n", file.len() - from)
+                .as_bytes(),
+            &file[from..end],
+        ]
+        .concat()
+    };
+    stream.write_all(&reply).await.unwrap();
+}
+
+async fn start() -> (Arc<Mutex<Mirror>>, String) {
+    let files = [(KUBECTL.into(), content()), (format!("{KUBECTL}.sha256"), sha256(&content()).into())].into();
+    let mirror = Arc::new(Mutex::new(Mirror { files, ..Default::default() }));
+    let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let (url, shared) = (format!("http://user:hunter2@{}", listener.local_addr().unwrap()), Arc::clone(&mirror));
+    tokio::spawn(async move {
+        while let Ok((stream, _)) = listener.accept().await {
+            tokio::spawn(answer(stream, Arc::clone(&shared)));
+        }
+    });
+    (mirror, url)
+}
+
+fn shelf(cache: &Path, sources: &str) -> Shelf {
+    let settings = ProgramSettings { bin_dir: None, cache_dir: cache.into(), sources: sources.parse().unwrap() };
+    Shelf {
+        settings,
+        wanted: Wanted { kubernetes: default_kubernetes(), etcd: EtcdWanted::Supported },
+        arch: Some(Arch::Amd64),
+    }
+}
+
+fn offsets(mirror: &Mutex<Mirror>) -> Vec<usize> {
+    mirror.lock().unwrap().requests.iter().filter(|(path, _)| path == KUBECTL).map(|(_, from)| *from).collect()
+}
+
+#[tokio::test]
+async fn two_fetches_at_once_download_once_and_damage_is_fetched_again() {
+    let ((mirror, url), cache) = (start().await, tempfile::tempdir().unwrap());
+    let shelf = shelf(cache.path(), &format!("official={url}"));
+    let (one, other) = tokio::join!(shelf.get(Program::Kubectl, &Quiet), shelf.get(Program::Kubectl, &Quiet));
+    let found = one.unwrap();
+    assert_eq!((&found.path, offsets(&mirror)), (&other.unwrap().path, vec![0]));
+    assert_eq!(fs::metadata(&found.path).unwrap().permissions().mode() & 0o777, 0o755);
+    assert!(self::shelf(cache.path(), "none").get(Program::Kubectl, &Quiet).await.is_ok());
+
+    fs::write(&found.path, &content()[..1000]).unwrap();
+    assert!(!found.is_unchanged());
+    assert_eq!(fs::read(shelf.get(Program::Kubectl, &Quiet).await.unwrap().path).unwrap(), content());
+}
+
+#[tokio::test]
+async fn a_broken_download_resumes_where_it_stopped() {
+    let ((mirror, url), cache) = (start().await, tempfile::tempdir().unwrap());
+    let shelf = shelf(cache.path(), &format!("official={url}"));
+    mirror.lock().unwrap().break_at = Some(100_000);
+    assert!(shelf.get(Program::Kubectl, &Quiet).await.is_err());
+    mirror.lock().unwrap().break_at = None;
+    assert_eq!(fs::read(shelf.get(Program::Kubectl, &Quiet).await.unwrap().path).unwrap(), content());
+    assert_eq!(offsets(&mirror), [0, 100_000, 100_000]);
+}
+
+#[tokio::test]
+async fn a_wrong_checksum_leaves_nothing_to_run_and_the_password_unsaid() {
+    let ((mirror, url), cache) = (start().await, tempfile::tempdir().unwrap());
+    mirror.lock().unwrap().files.insert(KUBECTL.into(), b"tampered".into());
+    let error = shelf(cache.path(), &format!("official={url},conda-forge={url}"))
+        .get(Program::Kubectl, &Quiet)
+        .await
+        .unwrap_err()
+        .to_string();
+    assert!(error.contains(&sha256(b"tampered")) && error.contains("404") && !error.contains("hunter2"), "{error}");
+    assert_eq!(fs::read_dir(cache.path().join("official/kubectl-v1.34.3-linux-amd64")).unwrap().count(), 0);
+}
+
+#[tokio::test]
+async fn an_unreachable_source_falls_through_to_the_next() {
+    let ((_mirror, url), cache) = (start().await, tempfile::tempdir().unwrap());
+    let shelf = shelf(cache.path(), &format!("conda-forge=http://127.0.0.1:1,official={url}"));
+    assert_eq!(fs::read(shelf.get(Program::Kubectl, &Quiet).await.unwrap().path).unwrap(), content());
+}
+
+#[tokio::test]
+async fn etcd_for_arm64_is_taken_from_its_tarball() {
+    let ((mirror, url), cache) = (start().await, tempfile::tempdir().unwrap());
+    let mut tar = tar::Builder::new(flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::fast()));
+    for name in ["etcdctl", "etcd"] {
+        let mut header = tar::Header::new_gnu();
+        header.set_size(name.len() as u64);
+        tar.append_data(&mut header, format!("etcd-v3.5.33-linux-arm64/{name}"), name.as_bytes()).unwrap();
+    }
+    let tarball = tar.into_inner().unwrap().finish().unwrap();
+    let sums = format!(
+        "{}  etcd-v3.5.33-linux-amd64.tar.gz\n{}  etcd-v3.5.33-linux-arm64.tar.gz\n",
+        sha256(b"other"),
+        sha256(&tarball)
+    );
+    let folder = "/etcd-io/etcd/releases/download/v3.5.33";
+    mirror.lock().unwrap().files.extend([
+        (format!("{folder}/SHA256SUMS"), sums.into()),
+        (format!("{folder}/etcd-v3.5.33-linux-arm64.tar.gz"), tarball),
+    ]);
+    let shelf = Shelf { arch: Some(Arch::Arm64), ..shelf(cache.path(), &format!("official={url}")) };
+    assert_eq!(fs::read(shelf.get(Program::Etcd, &Quiet).await.unwrap().path).unwrap(), b"etcd");
+}

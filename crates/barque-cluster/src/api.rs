@@ -1,0 +1,241 @@
+//! The Kubernetes API, as JSON. Untyped objects keep the fields of newer releases.
+
+use std::path::Path;
+use std::time::Duration;
+
+use barque_core::identity::KeyedCertificate;
+use barque_core::names::{API_TLS_NAME, Endpoint};
+use barque_core::token::BootstrapToken;
+use base64::prelude::{BASE64_STANDARD as BASE64, Engine};
+use http::Method;
+use http_body_util::BodyExt;
+use kube::client::Body;
+use kube::config::{KubeConfigOptions, Kubeconfig};
+use serde_json::Value;
+
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
+const WATCH_LIFETIME: Duration = Duration::from_secs(600);
+
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+pub enum Error {
+    #[error("the API server answered {code}: {message}")]
+    Status { code: u16, message: String },
+    #[error("cannot reach the API server at {server}: {cause}")]
+    Transport { server: String, cause: String },
+    #[error("{0}")]
+    Config(String),
+}
+
+impl Error {
+    pub fn code(&self) -> Option<u16> {
+        if let Self::Status { code, .. } = self { Some(*code) } else { None }
+    }
+
+    /// Whether the same request, made afresh, may well succeed.
+    pub fn is_transient(&self) -> bool {
+        matches!(self, Self::Transport { .. } | Self::Status { code: 409 | 429 | 500.., .. })
+    }
+}
+
+fn bad_config(error: impl std::error::Error + 'static) -> Error {
+    Error::Config(barque_core::causes(&error))
+}
+
+pub enum Login<'a> {
+    Certificate(&'a KeyedCertificate),
+    Token(&'a BootstrapToken),
+}
+
+#[derive(Clone)]
+pub struct Api {
+    client: kube::Client,
+    config: kube::Config,
+    server: String,
+}
+
+impl Api {
+    /// For traffic inside the cluster, which never goes through a proxy.
+    pub fn direct(server: &Endpoint, ca: &str, login: &Login<'_>) -> Result<Self, Error> {
+        let mut config = kube::Config::new(server.url().parse().map_err(bad_config)?);
+        config.root_cert = Some(barque_pki::tls::certificates(ca).map_err(bad_config)?);
+        config.tls_server_name = Some(API_TLS_NAME.into());
+        config.proxy_url = None;
+        match login {
+            Login::Certificate(leaf) => {
+                config.auth_info.client_certificate_data = Some(BASE64.encode(&leaf.certificate));
+                config.auth_info.client_key_data = Some(BASE64.encode(leaf.key.expose()).into());
+            }
+            Login::Token(token) => config.auth_info.token = Some(token.expose().into()),
+        }
+        Self::new(config)
+    }
+
+    /// Reads `path`, or else the files that kubectl would read.
+    pub async fn from_kubeconfig(path: Option<&Path>) -> Result<Self, Error> {
+        let file = path.map_or_else(Kubeconfig::read, Kubeconfig::read_from).map_err(|error| match error {
+            // The parser's message quotes the file, keys and all.
+            kube::config::KubeconfigError::Parse(_) => {
+                Error::Config("the kubeconfig is not valid; `kubectl config view` shows where".into())
+            }
+            other => bad_config(other),
+        })?;
+        let names_a_proxy =
+            file.clusters.iter().any(|named| named.cluster.as_ref().is_some_and(|cluster| cluster.proxy_url.is_some()));
+        let mut config =
+            kube::Config::from_custom_kubeconfig(file, &KubeConfigOptions::default()).await.map_err(bad_config)?;
+        // The shell's proxy variables are for downloads.
+        config.proxy_url = config.proxy_url.filter(|_| names_a_proxy);
+        Self::new(config)
+    }
+
+    fn new(mut config: kube::Config) -> Result<Self, Error> {
+        config.connect_timeout = Some(CONNECT_TIMEOUT);
+        // Its own retries would hide an unready server for minutes.
+        config.default_retry = false;
+        let server = config.cluster_url.to_string().trim_end_matches('/').to_owned();
+        Ok(Self { client: kube::Client::try_from(config.clone()).map_err(bad_config)?, config, server })
+    }
+
+    /// The same credentials and CA, at another address of the same cluster.
+    pub fn rerouted(&self, server: &Endpoint) -> Result<Self, Error> {
+        let mut config = self.config.clone();
+        config.cluster_url = server.url().parse().map_err(bad_config)?;
+        config.tls_server_name = Some(API_TLS_NAME.into());
+        config.proxy_url = None;
+        Self::new(config)
+    }
+
+    /// The CAs that the server is checked against, in PEM.
+    pub fn ca(&self) -> Option<String> {
+        self.config.root_cert.as_deref().map(barque_pki::tls::to_pem)
+    }
+
+    /// The URL that requests go to.
+    pub fn server(&self) -> &str {
+        &self.server
+    }
+
+    fn transport(&self, error: &(dyn std::error::Error + 'static)) -> Error {
+        let root = std::iter::successors(Some(error), |&error| error.source()).last().unwrap_or(error);
+        Error::Transport { server: self.server.clone(), cause: root.to_string() }
+    }
+
+    async fn in_time<T>(&self, request: impl Future<Output = Result<T, Error>>) -> Result<T, Error> {
+        let late = || Error::Transport {
+            server: self.server.clone(),
+            cause: format!("no answer in {} s", REQUEST_TIMEOUT.as_secs()),
+        };
+        tokio::time::timeout(REQUEST_TIMEOUT, request).await.map_err(|_| late())?
+    }
+
+    async fn json(&self, body: Body) -> Result<Value, Error> {
+        let bytes = body.collect().await.map_err(|error| self.transport(&error))?.to_bytes();
+        Ok(serde_json::from_slice(&bytes).unwrap_or_else(|_| String::from_utf8_lossy(&bytes).trim().into()))
+    }
+
+    async fn open(&self, method: Method, path: &str, body: Option<(&str, &Value)>) -> Result<Body, Error> {
+        let request = http::Request::builder().method(method).uri(path).header("user-agent", "barque");
+        let request = match body {
+            Some((kind, value)) => request.header("content-type", kind).body(value.to_string().into_bytes().into()),
+            None => request.body(Body::empty()),
+        };
+        let response = self.client.send(request.map_err(bad_config)?).await.map_err(|error| self.transport(&error))?;
+        let (head, body) = response.into_parts();
+        if head.status.is_success() {
+            return Ok(body);
+        }
+        let status = self.json(body).await?;
+        let message = status["message"].as_str().or(status.as_str()).unwrap_or_default();
+        Err(Error::Status { code: head.status.as_u16(), message: message.chars().take(600).collect() })
+    }
+
+    async fn call(&self, method: Method, path: &str, body: Option<(&str, &Value)>) -> Result<Value, Error> {
+        self.in_time(async { self.json(self.open(method, path, body).await?).await }).await
+    }
+
+    pub async fn get(&self, path: &str) -> Result<Option<Value>, Error> {
+        unless_missing(self.call(Method::GET, path, None).await)
+    }
+
+    /// Empty, too, if the server knows no such kind.
+    pub async fn list(&self, path: &str) -> Result<Vec<Value>, Error> {
+        let items = self.get(path).await?.and_then(|mut list| list.get_mut("items").map(Value::take));
+        Ok(if let Some(Value::Array(items)) = items { items } else { Vec::new() })
+    }
+
+    pub async fn create(&self, object: &Value) -> Result<Value, Error> {
+        self.call(Method::POST, &collection_of(object), Some(("application/json", object))).await
+    }
+
+    /// Server-side apply: makes the object's fields so, and leaves other people's fields alone.
+    pub async fn apply(&self, object: &Value) -> Result<Value, Error> {
+        self.apply_with(object, true).await
+    }
+
+    /// Fails with 409 rather than change a field that somebody else has set.
+    pub async fn apply_without_force(&self, object: &Value) -> Result<Value, Error> {
+        self.apply_with(object, false).await
+    }
+
+    async fn apply_with(&self, object: &Value, force: bool) -> Result<Value, Error> {
+        let path = format!("{}?fieldManager=barque&force={force}", path_of(object));
+        self.call(Method::PATCH, &path, Some(("application/apply-patch+yaml", object))).await
+    }
+
+    /// Fails with 409 unless the object is still at its `resourceVersion`.
+    pub async fn replace(&self, path: &str, object: &Value) -> Result<Value, Error> {
+        self.call(Method::PUT, path, Some(("application/json", object))).await
+    }
+
+    pub async fn merge(&self, path: &str, patch: &Value) -> Result<Value, Error> {
+        self.call(Method::PATCH, path, Some(("application/merge-patch+json", patch))).await
+    }
+
+    /// Whether there was anything to delete.
+    pub async fn delete(&self, path: &str) -> Result<bool, Error> {
+        Ok(unless_missing(self.call(Method::DELETE, path, None).await)?.is_some())
+    }
+
+    /// Calls `changed` whenever something in the collection may have changed, for ever.
+    pub async fn watch(&self, collection: &str, changed: impl Fn()) -> ! {
+        loop {
+            // Whoever hears `changed` reads again, and meets any lasting failure there.
+            let _ = self.watch_once(collection, &changed).await;
+            tokio::time::sleep(Duration::from_millis(500)).await;
+        }
+    }
+
+    async fn watch_once(&self, collection: &str, changed: impl Fn()) -> Result<(), Error> {
+        let separator = if collection.contains('?') { '&' } else { '?' };
+        let path =
+            format!("{collection}{separator}watch=true&resourceVersion=0&timeoutSeconds={}", WATCH_LIFETIME.as_secs());
+        let mut body = self.in_time(self.open(Method::GET, &path, None)).await?;
+        changed();
+        while let Ok(Some(frame)) = tokio::time::timeout(WATCH_LIFETIME + REQUEST_TIMEOUT, body.frame()).await {
+            frame.map_err(|error| self.transport(&error))?;
+            changed();
+        }
+        Ok(())
+    }
+}
+
+fn unless_missing(outcome: Result<Value, Error>) -> Result<Option<Value>, Error> {
+    match outcome {
+        Err(error) if error.code() == Some(404) => Ok(None),
+        other => other.map(Some),
+    }
+}
+
+/// Right for the kinds that barque writes, whose plurals all add an `s`.
+fn collection_of(object: &Value) -> String {
+    let version = object["apiVersion"].as_str().unwrap_or_default();
+    let root = if version.contains('/') { "apis" } else { "api" };
+    let namespace =
+        object["metadata"]["namespace"].as_str().map(|name| format!("/namespaces/{name}")).unwrap_or_default();
+    format!("/{root}/{version}{namespace}/{}s", object["kind"].as_str().unwrap_or_default().to_ascii_lowercase())
+}
+
+pub fn path_of(object: &Value) -> String {
+    format!("{}/{}", collection_of(object), object["metadata"]["name"].as_str().unwrap_or_default())
+}

@@ -1,0 +1,142 @@
+//! kubeadm's token discovery: from an address, a token and a pin to a CA that can be trusted.
+
+use std::time::{Duration, Instant};
+
+use barque_core::names::Endpoint;
+use barque_core::token::{BootstrapToken, CaPin, TokenId};
+use barque_core::{list, yaml};
+use barque_pki::{inspect, jws};
+use base64::prelude::{BASE64_STANDARD as BASE64, Engine};
+use jiff::Timestamp;
+use serde_json::Value;
+
+use crate::https::{self, Reply, Tls};
+
+pub const CLUSTER_INFO: &str = "/api/v1/namespaces/kube-public/configmaps/cluster-info";
+/// Long enough for a controller to sign for a token made a moment ago.
+const PATIENCE: Duration = Duration::from_secs(10);
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(3);
+
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+pub enum Error {
+    #[error("no cluster answers at {server}: {cause}. Check the address, and that a master is up")]
+    Unreachable { server: Endpoint, cause: String },
+    #[error("the cluster does not let anonymous clients read cluster-info, so a token cannot discover it")]
+    Private,
+    #[error(
+        "the cluster knows no token with the id {0}: it has expired, was deleted, or is for another cluster. Make one with `barque token create --print-join-command`"
+    )]
+    UnknownToken(TokenId),
+    #[error("the cluster knows the token id {0}, but with another secret. Check the 16 characters after the dot")]
+    WrongSecret(TokenId),
+    #[error("the cluster's CA has the hash {}, which is not the one given. Check --discovery-token-ca-cert-hash, and that this is the right cluster", list(.0))]
+    WrongPin(Vec<CaPin>),
+    #[error(
+        "the server at {server} does not belong to the expected CA ({cause}). Something may be intercepting the connection"
+    )]
+    Impostor { server: Endpoint, cause: String },
+    #[error("the cluster's cluster-info is malformed: {0}")]
+    Malformed(String),
+}
+
+/// The one cluster in `cluster-info`'s kubeconfig.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct ClusterInfo {
+    pub server: Endpoint,
+    pub ca: String,
+}
+
+impl ClusterInfo {
+    pub fn parse(kubeconfig: &str) -> Result<Self, Error> {
+        let malformed = |what: &str| Error::Malformed(what.into());
+        let config: Value = yaml::from_str(kubeconfig).map_err(|error| malformed(&error.0))?;
+        let Some([entry]) = config["clusters"].as_array().map(Vec::as_slice) else {
+            return Err(malformed("it must hold exactly one cluster"));
+        };
+        let ca = entry["cluster"]["certificate-authority-data"]
+            .as_str()
+            .and_then(|text| String::from_utf8(BASE64.decode(text).ok()?).ok());
+        let server = entry["cluster"]["server"].as_str().and_then(|text| text.parse().ok());
+        Ok(Self {
+            server: server.ok_or_else(|| malformed("it names no server"))?,
+            ca: ca.ok_or_else(|| malformed("it holds no CA"))?,
+        })
+    }
+}
+
+/// An answer that the token's holder signed, from a server that has not been verified yet.
+#[derive(Debug)]
+pub struct Signed {
+    kubeconfig: String,
+    /// Known before any certificate is checked, since a wrong clock fails that check.
+    pub server_time: Option<Timestamp>,
+}
+
+async fn fetch(server: &Endpoint, tls: &Tls) -> Result<(Reply, Value), Error> {
+    let unreachable = |cause: String| Error::Unreachable { server: server.clone(), cause };
+    let reply = match tokio::time::timeout(REQUEST_TIMEOUT, https::get(server, tls, CLUSTER_INFO)).await {
+        Ok(Ok(reply)) => reply,
+        Ok(Err(https::Error::Untrusted(cause))) => return Err(Error::Impostor { server: server.clone(), cause }),
+        Ok(Err(error)) => return Err(unreachable(error.to_string())),
+        Err(_) => return Err(unreachable("no answer in time".into())),
+    };
+    match reply.status {
+        200 => {
+            let map: Value = serde_json::from_str(&reply.body).map_err(|error| Error::Malformed(error.to_string()))?;
+            Ok((reply, map["data"].clone()))
+        }
+        401 | 403 => Err(Error::Private),
+        status => Err(unreachable(format!("it answered {status} for cluster-info"))),
+    }
+}
+
+async fn patiently<T>(attempt: impl AsyncFn() -> Result<T, Error>) -> Result<T, Error> {
+    let began = Instant::now();
+    loop {
+        match attempt().await {
+            Err(Error::Unreachable { .. } | Error::UnknownToken(_)) if began.elapsed() < PATIENCE => {
+                tokio::time::sleep(Duration::from_millis(200)).await;
+            }
+            outcome => return outcome,
+        }
+    }
+}
+
+/// The first half. The token itself is not sent.
+pub async fn fetch_signed(server: &Endpoint, token: &BootstrapToken) -> Result<Signed, Error> {
+    let tls = Tls::unverified();
+    patiently(async || {
+        let (reply, data) = fetch(server, &tls).await?;
+        let kubeconfig = data["kubeconfig"].as_str().ok_or_else(|| Error::Malformed("it has no kubeconfig".into()))?;
+        match data[format!("jws-kubeconfig-{}", token.id)].as_str() {
+            None => Err(Error::UnknownToken(token.id.clone())),
+            Some(signature) if jws::verify(token, kubeconfig, signature) => {
+                Ok(Signed { kubeconfig: kubeconfig.into(), server_time: reply.date })
+            }
+            Some(_) => Err(Error::WrongSecret(token.id.clone())),
+        }
+    })
+    .await
+}
+
+/// The second half. No pins means that the operator waived them.
+///
+/// The server must chain to a CA that is itself pinned. Trusting the whole bundle here would let
+/// anyone who knows the token put a CA of their own beside the real one.
+pub async fn verify(server: &Endpoint, signed: &Signed, pins: &[CaPin]) -> Result<ClusterInfo, Error> {
+    let malformed = |error: barque_pki::Error| Error::Malformed(format!("its CA: {error}"));
+    let info = ClusterInfo::parse(&signed.kubeconfig)?;
+    let bundle = inspect::pins(&info.ca).map_err(malformed)?;
+    let pinned: String =
+        bundle.iter().filter(|(pin, _)| pins.is_empty() || pins.contains(pin)).map(|(_, pem)| pem.as_str()).collect();
+    if pinned.is_empty() {
+        return Err(Error::WrongPin(bundle.into_iter().map(|(pin, _)| pin).collect()));
+    }
+    let tls = Tls::trusting(&pinned, None).map_err(malformed)?;
+    let (_, data) = patiently(async || fetch(server, &tls).await).await?;
+    let confirmed = ClusterInfo::parse(data["kubeconfig"].as_str().unwrap_or_default())?;
+    if confirmed.ca != info.ca {
+        return Err(Error::Impostor { server: server.clone(), cause: "its two answers differ".into() });
+    }
+    Ok(confirmed)
+}

@@ -1,0 +1,276 @@
+//! A thin client for one etcd member.
+
+mod wire;
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use barque_core::identity::KeyedCertificate;
+use barque_core::state::EtcdMember;
+use futures_util::stream::{self, Stream, StreamExt};
+use http::uri::PathAndQuery;
+use hyper_util::rt::TokioIo;
+use prost::Message;
+use tokio::net::TcpStream;
+use tokio_rustls::TlsConnector;
+use tonic::metadata::MetadataValue;
+use tonic::transport::Channel;
+use tonic::{Request, Streaming};
+use tonic_prost::ProstCodec;
+
+/// Beyond an election, and a slow disk's sync.
+const TIMEOUT: Duration = Duration::from_secs(4);
+
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+#[error("etcd at {address}: {message}")]
+pub struct Error {
+    pub address: SocketAddr,
+    pub message: String,
+}
+
+impl Error {
+    /// etcd changes its membership only after its voters have been connected for five seconds.
+    pub fn is_unsettled(&self) -> bool {
+        self.message.contains("unhealthy cluster")
+    }
+
+    pub fn is_learner_behind(&self) -> bool {
+        self.message.contains("in sync with leader")
+    }
+}
+
+#[derive(Clone)]
+pub struct Credentials(TlsConnector);
+
+impl Credentials {
+    pub fn new(ca: &str, client: &KeyedCertificate) -> Result<Self, barque_pki::Error> {
+        let mut config = barque_pki::tls::trusting(ca, Some(client))?;
+        config.alpn_protocols = vec![b"h2".to_vec()];
+        Ok(Self(Arc::new(config).into()))
+    }
+}
+
+pub struct Entry {
+    pub key: String,
+    pub value: Vec<u8>,
+    pub revision: i64,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Lease(u64);
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Status {
+    pub member: u64,
+    pub leader: Option<u64>,
+    /// Alarms, and the lack of a leader.
+    pub errors: Vec<String>,
+}
+
+#[derive(Clone)]
+pub struct Client {
+    channel: Channel,
+    address: SocketAddr,
+}
+
+/// Tells that something under a prefix has changed.
+pub struct Watch {
+    client: Client,
+    responses: Streaming<wire::WatchResponse>,
+}
+
+impl Watch {
+    /// Safe to cancel.
+    pub async fn changed(&mut self) -> Result<(), Error> {
+        loop {
+            match self.responses.message().await.map_err(|status| self.client.failure(&status))? {
+                Some(response) if !response.events.is_empty() => return Ok(()),
+                Some(response) if !response.canceled => {}
+                _ => return Err(self.client.error("the watch ended")),
+            }
+        }
+    }
+}
+
+fn prefix_end(prefix: &str) -> Vec<u8> {
+    let mut end = prefix.as_bytes().to_vec();
+    end.last_mut().into_iter().for_each(|last| *last += 1);
+    end
+}
+
+/// A member without a leader then refuses at once, and ends its watches, instead of hanging.
+fn needing_leader<T>(message: T) -> Request<T> {
+    let mut request = Request::new(message);
+    request.metadata_mut().insert("hasleader", MetadataValue::from_static("true"));
+    request
+}
+
+impl Client {
+    /// Connects on first use, and again after a failure.
+    pub fn new(address: SocketAddr, credentials: &Credentials) -> Self {
+        let tls = credentials.0.clone();
+        let connector = tower::service_fn(move |_| {
+            let tls = tls.clone();
+            async move {
+                let tcp = TcpStream::connect(address).await?;
+                tcp.set_nodelay(true)?;
+                tls.connect(address.ip().into(), tcp).await.map(TokioIo::new)
+            }
+        });
+        let endpoint = tonic::transport::Endpoint::from_static("http://etcd").connect_timeout(TIMEOUT);
+        Self { channel: endpoint.connect_with_connector_lazy(connector), address }
+    }
+
+    fn error(&self, message: &str) -> Error {
+        Error { address: self.address, message: message.trim_start_matches("etcdserver: ").into() }
+    }
+
+    fn failure(&self, status: &tonic::Status) -> Error {
+        let root = std::iter::successors(std::error::Error::source(status), |&error| error.source()).last();
+        self.error(&root.map_or_else(|| status.message().to_owned(), ToString::to_string))
+    }
+
+    async fn in_time<T>(&self, call: impl Future<Output = Result<T, tonic::Status>>) -> Result<T, Error> {
+        tokio::time::timeout(TIMEOUT, call)
+            .await
+            .map_err(|_| self.error("no answer in time"))?
+            .map_err(|status| self.failure(&status))
+    }
+
+    async fn grpc(&self) -> Result<tonic::client::Grpc<Channel>, tonic::Status> {
+        let mut grpc = tonic::client::Grpc::new(self.channel.clone());
+        grpc.ready().await.map_err(|error| tonic::Status::from_error(error.into()))?;
+        Ok(grpc)
+    }
+
+    async fn call<Q: Message + 'static, A: Message + Default + 'static>(
+        &self,
+        path: &'static str,
+        request: Request<Q>,
+    ) -> Result<A, Error> {
+        let call =
+            async { self.grpc().await?.unary(request, PathAndQuery::from_static(path), ProstCodec::default()).await };
+        self.in_time(call).await.map(tonic::Response::into_inner)
+    }
+
+    async fn command<Q: Message + 'static>(&self, path: &'static str, message: Q) -> Result<(), Error> {
+        self.call(path, needing_leader(message)).await.map(|wire::Empty {}| ())
+    }
+
+    async fn stream<Q: Message + 'static, A: Message + Default + 'static>(
+        &self,
+        path: &'static str,
+        requests: impl Stream<Item = Q> + Send + 'static,
+    ) -> Result<Streaming<A>, Error> {
+        let call = async {
+            self.grpc()
+                .await?
+                .streaming(needing_leader(requests), PathAndQuery::from_static(path), ProstCodec::default())
+                .await
+        };
+        self.in_time(call).await.map(tonic::Response::into_inner)
+    }
+
+    /// A linearizable read, with the revision at which it held.
+    pub async fn read_prefix(&self, prefix: &str) -> Result<(Vec<Entry>, i64), Error> {
+        let request = wire::RangeRequest { key: prefix.into(), range_end: prefix_end(prefix) };
+        let response: wire::RangeResponse = self.call("/etcdserverpb.KV/Range", needing_leader(request)).await?;
+        let entry = |kv: wire::KeyValue| Entry {
+            key: String::from_utf8_lossy(&kv.key).into(),
+            value: kv.value,
+            revision: kv.mod_revision,
+        };
+        Ok((response.kvs.into_iter().map(entry).collect(), response.header.unwrap_or_default().revision))
+    }
+
+    pub async fn put_leased(&self, key: &str, value: Vec<u8>, lease: Lease) -> Result<(), Error> {
+        self.command("/etcdserverpb.KV/Put", wire::PutRequest { key: key.into(), value, lease: lease.0 }).await
+    }
+
+    /// Writes only if the key was last written at `revision`; zero means that it must not exist.
+    pub async fn swap(&self, key: &str, revision: i64, value: Vec<u8>) -> Result<bool, Error> {
+        let request = wire::TxnRequest {
+            compare: vec![wire::Compare {
+                target: wire::COMPARE_MOD_REVISION,
+                key: key.into(),
+                mod_revision: Some(revision),
+            }],
+            success: vec![wire::RequestOp { put: Some(wire::PutRequest { key: key.into(), value, lease: 0 }) }],
+        };
+        self.call("/etcdserverpb.KV/Txn", needing_leader(request))
+            .await
+            .map(|wire::TxnResponse { succeeded }| succeeded)
+    }
+
+    pub async fn watch_prefix(&self, prefix: &str, after_revision: i64) -> Result<Watch, Error> {
+        let create = wire::WatchCreateRequest {
+            key: prefix.into(),
+            range_end: prefix_end(prefix),
+            start_revision: after_revision + 1,
+        };
+        let requests = stream::iter([wire::WatchRequest { create: Some(create) }]).chain(stream::pending());
+        Ok(Watch { client: self.clone(), responses: self.stream("/etcdserverpb.Watch/Watch", requests).await? })
+    }
+
+    pub async fn grant(&self, lifetime: Duration) -> Result<Lease, Error> {
+        let request = wire::LeaseGrantRequest { ttl: lifetime.as_secs().try_into().unwrap_or(i64::MAX) };
+        self.call("/etcdserverpb.Lease/LeaseGrant", needing_leader(request))
+            .await
+            .map(|response: wire::LeaseResponse| Lease(response.id))
+    }
+
+    /// False if the lease has expired.
+    pub async fn keep_alive(&self, lease: Lease) -> Result<bool, Error> {
+        let mut responses =
+            self.stream("/etcdserverpb.Lease/LeaseKeepAlive", stream::iter([wire::ById { id: lease.0 }])).await?;
+        let response: Option<wire::LeaseResponse> = self.in_time(responses.message()).await?;
+        response.map(|response| response.ttl > 0).ok_or_else(|| self.error("no answer to a keep-alive"))
+    }
+
+    pub async fn revoke(&self, lease: Lease) -> Result<(), Error> {
+        self.command("/etcdserverpb.Lease/LeaseRevoke", wire::ById { id: lease.0 }).await
+    }
+
+    pub async fn members(&self) -> Result<Vec<EtcdMember>, Error> {
+        let request = needing_leader(wire::MemberListRequest { linearizable: true });
+        let response: wire::MemberListResponse = self.call("/etcdserverpb.Cluster/MemberList", request).await?;
+        Ok(response
+            .members
+            .into_iter()
+            .map(|member| EtcdMember { id: member.id, peer_urls: member.peer_urls, is_learner: member.is_learner })
+            .collect())
+    }
+
+    pub async fn add_learner(&self, peer_url: String) -> Result<(), Error> {
+        self.command(
+            "/etcdserverpb.Cluster/MemberAdd",
+            wire::MemberAddRequest { peer_urls: vec![peer_url], is_learner: true },
+        )
+        .await
+    }
+
+    pub async fn promote(&self, id: u64) -> Result<(), Error> {
+        self.command("/etcdserverpb.Cluster/MemberPromote", wire::ById { id }).await
+    }
+
+    pub async fn remove(&self, id: u64) -> Result<(), Error> {
+        self.command("/etcdserverpb.Cluster/MemberRemove", wire::ById { id }).await
+    }
+
+    /// Only the leader accepts this.
+    pub async fn hand_over_to(&self, id: u64) -> Result<(), Error> {
+        self.command("/etcdserverpb.Maintenance/MoveLeader", wire::ById { id }).await
+    }
+
+    /// Needs no quorum, and a learner answers it too.
+    pub async fn status(&self) -> Result<Status, Error> {
+        let response: wire::StatusResponse =
+            self.call("/etcdserverpb.Maintenance/Status", Request::new(wire::Empty {})).await?;
+        Ok(Status {
+            member: response.header.unwrap_or_default().member_id,
+            leader: (response.leader != 0).then_some(response.leader),
+            errors: response.errors,
+        })
+    }
+}

@@ -1,0 +1,115 @@
+//! One HTTPS connection to one server, for when it matters which server answers and with what
+//! certificate. It never uses a proxy. Callers set the deadline.
+
+use std::sync::Arc;
+
+use barque_core::certs::CertificateInfo;
+use barque_core::names::{API_TLS_NAME, Endpoint};
+use bytes::Bytes;
+use http_body_util::{BodyExt, Empty, Limited};
+use hyper::client::conn::http1::{self, SendRequest};
+use hyper_util::rt::TokioIo;
+use jiff::Timestamp;
+use rustls::ClientConfig;
+use rustls::pki_types::ServerName;
+use tokio::net::TcpStream;
+use tokio::task::JoinHandle;
+use tokio_rustls::TlsConnector;
+
+const LARGEST_BODY: usize = 4 << 20;
+
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+pub enum Error {
+    #[error("{0}")]
+    Connect(String),
+    #[error("its certificate is not trusted: {0}")]
+    Untrusted(String),
+    #[error("{0}")]
+    Exchange(String),
+}
+
+fn exchange(error: impl std::error::Error + 'static) -> Error {
+    Error::Exchange(barque_core::causes(&error))
+}
+
+/// How to speak TLS to a server.
+#[derive(Clone)]
+pub struct Tls(Arc<ClientConfig>);
+
+impl Tls {
+    pub fn trusting(
+        ca: &str,
+        credentials: Option<&barque_core::identity::KeyedCertificate>,
+    ) -> Result<Self, barque_pki::Error> {
+        barque_pki::tls::trusting(ca, credentials).map(|config| Self(Arc::new(config)))
+    }
+
+    pub fn unverified() -> Self {
+        Self(Arc::new(barque_pki::tls::unverified()))
+    }
+}
+
+#[derive(Debug)]
+pub struct Reply {
+    pub status: u16,
+    pub date: Option<Timestamp>,
+    pub body: String,
+}
+
+pub struct Connection {
+    sender: SendRequest<Empty<Bytes>>,
+    driver: JoinHandle<Result<(), hyper::Error>>,
+    authority: String,
+    pub certificate: CertificateInfo,
+}
+
+impl Drop for Connection {
+    fn drop(&mut self) {
+        self.driver.abort();
+    }
+}
+
+impl Connection {
+    /// Asks for the name that every API certificate holds, so any route to the server verifies.
+    pub async fn open(server: &Endpoint, tls: &Tls) -> Result<Self, Error> {
+        let tcp = TcpStream::connect((server.host.to_string(), server.port))
+            .await
+            .map_err(|error| Error::Connect(error.to_string()))?;
+        tcp.set_nodelay(true).map_err(exchange)?;
+        let name = ServerName::try_from(API_TLS_NAME).map_err(exchange)?;
+        let stream = TlsConnector::from(Arc::clone(&tls.0)).connect(name, tcp).await.map_err(|error| {
+            match error.get_ref().and_then(|inner| inner.downcast_ref()) {
+                Some(rustls::Error::InvalidCertificate(reason)) => Error::Untrusted(reason.to_string()),
+                _ => exchange(error),
+            }
+        })?;
+        let der =
+            stream.get_ref().1.peer_certificates().and_then(<[_]>::first).map(|der| der.as_ref()).unwrap_or_default();
+        let certificate = barque_pki::inspect::describe(der).map_err(exchange)?;
+        let (sender, connection) = http1::handshake(TokioIo::new(stream)).await.map_err(exchange)?;
+        Ok(Self { sender, driver: tokio::spawn(connection), authority: server.to_string(), certificate })
+    }
+
+    pub fn is_closed(&self) -> bool {
+        self.sender.is_closed()
+    }
+
+    pub async fn get(&mut self, path: &str) -> Result<Reply, Error> {
+        let request =
+            http::Request::get(path).header("host", &self.authority).header("user-agent", "barque").body(Empty::new());
+        self.sender.ready().await.map_err(exchange)?;
+        let (head, body) = self.sender.send_request(request.map_err(exchange)?).await.map_err(exchange)?.into_parts();
+        let body =
+            Limited::new(body, LARGEST_BODY).collect().await.map_err(|error| Error::Exchange(error.to_string()))?;
+        let date = head
+            .headers
+            .get("date")
+            .and_then(|date| jiff::fmt::rfc2822::DateTimeParser::new().parse_timestamp(date).ok());
+        Ok(Reply { status: head.status.as_u16(), date, body: String::from_utf8_lossy(&body.to_bytes()).into_owned() })
+    }
+}
+
+/// One request on a connection of its own.
+pub async fn get(server: &Endpoint, tls: &Tls, path: &str) -> Result<Reply, Error> {
+    Connection::open(server, tls).await?.get(path).await
+}

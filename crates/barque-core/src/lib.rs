@@ -1,0 +1,24 @@
+//! Validated types and stored formats. No I/O, no async, no clock.
+
+#[macro_use]
+mod text;
+
+pub mod backends;
+pub mod certs;
+pub mod identity;
+pub mod layout;
+pub mod names;
+pub mod network;
+pub mod node;
+pub mod process;
+pub mod report;
+pub mod secret;
+pub mod sources;
+pub mod spec;
+pub mod state;
+pub mod stored;
+pub mod token;
+pub mod version;
+pub mod yaml;
+
+pub use text::{Invalid, causes, list};

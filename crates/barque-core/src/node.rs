@@ -1,0 +1,127 @@
+//! One machine: what it tells the cluster, and what it keeps to itself.
+
+use std::collections::BTreeSet;
+use std::fmt;
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::path::PathBuf;
+
+use serde::{Deserialize, Serialize};
+
+use crate::names::{DEFAULT_API_PORT, Name, San};
+use crate::sources::ProgramSettings;
+use crate::stored::Stored;
+use crate::token::{OpeningKey, SealingKey};
+
+/// A random identifier. Unlike a name or an address, it is never used twice.
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(transparent)]
+pub struct Id(pub String);
+
+impl fmt::Display for Id {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Ports {
+    pub api: u16,
+    pub etcd_client: u16,
+    pub etcd_peer: u16,
+    pub controller_manager: u16,
+    pub scheduler: u16,
+    pub balancer: u16,
+}
+
+impl Default for Ports {
+    fn default() -> Self {
+        Self {
+            api: DEFAULT_API_PORT,
+            etcd_client: 2379,
+            etcd_peer: 2380,
+            controller_manager: 10257,
+            scheduler: 10259,
+            balancer: 6445,
+        }
+    }
+}
+
+impl Ports {
+    /// The ports that other masters dial.
+    pub fn shared(&self) -> [u16; 3] {
+        [self.api, self.etcd_client, self.etcd_peer]
+    }
+
+    pub fn with_purposes(&self) -> [(u16, &'static str); 6] {
+        [
+            (self.api, "the API server"),
+            (self.etcd_client, "etcd's clients"),
+            (self.etcd_peer, "etcd's peers"),
+            (self.controller_manager, "the controller-manager"),
+            (self.scheduler, "the scheduler"),
+            (self.balancer, "the balancer"),
+        ]
+    }
+}
+
+pub fn loopback(port: u16) -> SocketAddr {
+    (Ipv4Addr::LOCALHOST, port).into()
+}
+
+/// What the other masters know about a master.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Host {
+    pub id: Id,
+    pub name: Name,
+    pub address: IpAddr,
+    /// Its hostname and other addresses, by which clients may also reach it.
+    pub aliases: BTreeSet<San>,
+    pub ports: Ports,
+    pub sealing_key: SealingKey,
+}
+
+impl Host {
+    pub fn api(&self) -> SocketAddr {
+        (self.address, self.ports.api).into()
+    }
+
+    pub fn etcd_client(&self) -> SocketAddr {
+        (self.address, self.ports.etcd_client).into()
+    }
+
+    pub fn peer_url(&self) -> String {
+        format!("https://{}", SocketAddr::from((self.address, self.ports.etcd_peer)))
+    }
+
+    /// Its name, where that can stand in a certificate, and its address.
+    pub fn primary_names(&self) -> impl Iterator<Item = San> + use<> {
+        self.name.as_str().parse().into_iter().chain([self.address.into()])
+    }
+
+    pub fn names(&self) -> BTreeSet<San> {
+        self.primary_names().chain(self.aliases.iter().cloned()).collect()
+    }
+
+    /// Whether this is one of the masters that `up` runs side by side on one machine.
+    pub fn is_local(&self) -> bool {
+        self.address.is_loopback()
+    }
+}
+
+/// Everything that an agent needs besides the cluster's state.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct NodeRecord {
+    pub host: Host,
+    pub opening_key: OpeningKey,
+    /// Set by `--cert-dir`; otherwise `pki` in the data folder.
+    pub cert_dir: Option<PathBuf>,
+    pub programs: ProgramSettings,
+}
+
+impl Stored for NodeRecord {
+    const KIND: &'static str = "node record";
+    const FORMAT: u32 = 1;
+}

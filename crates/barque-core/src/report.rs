@@ -1,0 +1,169 @@
+//! What each agent says about its master, and the status of the whole cluster.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+use crate::certs::CertificateInfo;
+use crate::names::{Endpoint, Name, San};
+use crate::node::Id;
+use crate::process::Component;
+use crate::state::Phase;
+use crate::stored::Stored;
+use crate::version::Version;
+
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+pub struct Report {
+    pub barque_version: String,
+    /// The generation of the state that is rendered on this master's disk.
+    pub generation: u64,
+    pub identity_digest: String,
+    /// By name, so that a report from a release with more components still reads.
+    pub components: BTreeMap<String, ComponentReport>,
+    /// The certificate that the API server presented on the latest handshake.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub served: Option<CertificateInfo>,
+    /// The most recent repairs, oldest first.
+    pub repairs: Vec<Repair>,
+    /// Whatever keeps the agent from doing its work.
+    pub problems: Vec<String>,
+    /// For each reachability request, what failed; empty if every port answered.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub knocks: BTreeMap<Id, Vec<String>>,
+}
+
+impl Report {
+    pub fn component(&self, component: Component) -> Option<&ComponentReport> {
+        self.components.get(component.name())
+    }
+
+    pub fn is_ready(&self, component: Component) -> bool {
+        self.component(component).is_some_and(|report| report.ready)
+    }
+
+    pub fn is_running(&self, component: Component) -> bool {
+        self.component(component).is_some_and(|report| report.pid.is_some())
+    }
+
+    /// The first component, in start order, that is not ready, and why.
+    pub fn first_unready(&self) -> Option<String> {
+        let component = Component::ALL
+            .into_iter()
+            .filter(|&c| c != Component::Balancer)
+            .chain([Component::Balancer])
+            .find(|&c| !self.is_ready(c))?;
+        let detail = self.component(component).and_then(|report| report.detail.as_deref());
+        Some(format!("{component}: {}", detail.unwrap_or("starting")))
+    }
+}
+
+impl Stored for Report {
+    const KIND: &'static str = "report";
+    const FORMAT: u32 = 1;
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+pub struct ComponentReport {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub pid: Option<u32>,
+    pub ready: bool,
+    /// Exits that nobody asked for, since this agent started.
+    pub restarts: u32,
+    /// Such exits in a row, with no steady run between them.
+    pub failures: u32,
+    /// Why it is not ready.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub detail: Option<String>,
+}
+
+/// A file that differed from what barque had derived, and was rewritten.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Repair {
+    pub time: Timestamp,
+    pub file: PathBuf,
+    pub found: String,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub set_aside: Option<PathBuf>,
+}
+
+impl std::fmt::Display for Repair {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "{} was found {} and rewritten", self.file.display(), self.found)?;
+        self.set_aside.iter().try_for_each(|kept| write!(f, "; what was there is in {}", kept.display()))
+    }
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(transparent)]
+pub struct RepairLog(pub Vec<Repair>);
+
+impl Stored for RepairLog {
+    const KIND: &'static str = "repair log";
+    const FORMAT: u32 = 1;
+}
+
+/// The `status` of the Cluster record.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct ClusterStatus {
+    pub name: Name,
+    pub version: Version,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub endpoint: Option<Endpoint>,
+    /// The latest generation of the record that was accepted or rejected.
+    pub observed_generation: i64,
+    /// Why that generation was rejected. The settings accepted before it stay in force.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub rejected: Option<String>,
+    pub state_generation: u64,
+    pub identity_digest: String,
+    /// Every name that the API certificates must hold, and why.
+    pub names: BTreeMap<San, String>,
+    pub masters: Vec<MasterStatus>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct MasterStatus {
+    pub name: Name,
+    pub api: Endpoint,
+    pub phase: Phase,
+    /// Whether its API server presents exactly the names that the state asks for.
+    pub serves_all_names: bool,
+    /// Missing while its agent is absent.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub report: Option<Report>,
+}
+
+/// What an agent answers on its socket. It needs neither quorum nor an API server.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct AgentStatus {
+    pub report: Report,
+    pub standing: Standing,
+    /// From the latest state that the agent has seen.
+    pub cluster: ClusterStatus,
+    /// Why etcd cannot be read, if it cannot. The other masters' reports are then missing.
+    pub store_error: Option<String>,
+}
+
+impl Stored for AgentStatus {
+    const KIND: &'static str = "agent status";
+    const FORMAT: u32 = 1;
+}
+
+/// How this master stands towards the cluster.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum Standing {
+    /// With what it is doing or waiting for.
+    Joining(String),
+    Member,
+    /// It has stopped its components, for this reason, and needs an operator.
+    Halted(String),
+}

@@ -1,0 +1,151 @@
+//! The masters' shared truth, as kept in etcd under `/barque/`.
+
+use std::collections::BTreeMap;
+use std::net::IpAddr;
+
+use serde::{Deserialize, Serialize};
+
+use crate::identity::{Identity, Sealed};
+use crate::names::Name;
+use crate::node::{Host, Id};
+use crate::report::Report;
+use crate::spec::ClusterSpec;
+use crate::stored::Stored;
+use crate::version::Version;
+
+/// One document, replaced whole by compare-and-swap.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct ClusterState {
+    pub id: Id,
+    pub name: Name,
+    pub epoch: u64,
+    /// Raised by every write. Zero only in a founder's copy, before etcd has held the state.
+    pub generation: u64,
+    pub spec: ClusterSpec,
+    /// The version of the Cluster record that `spec` was copied from.
+    pub accepted: Option<RecordVersion>,
+    /// The etcd that the cluster was founded on. Every member runs this minor version.
+    pub etcd_version: Version,
+    /// SHA-256 of the identity, which each master's `identity` must open to.
+    pub identity_digest: String,
+    pub masters: Vec<Master>,
+    /// Who may change etcd's membership. It does not expire.
+    pub turn: Option<Id>,
+}
+
+impl ClusterState {
+    pub fn is_founding(&self) -> bool {
+        self.generation == 0
+    }
+
+    pub fn master(&self, id: &Id) -> Option<&Master> {
+        self.masters.iter().find(|master| master.host.id == *id)
+    }
+
+    pub fn phase_of(&self, id: &Id) -> Option<Phase> {
+        self.master(id).map(|master| master.phase)
+    }
+
+    pub fn active(&self) -> impl Iterator<Item = &Host> {
+        self.masters.iter().filter(|master| master.phase == Phase::Active).map(|master| &master.host)
+    }
+}
+
+impl Stored for ClusterState {
+    const KIND: &'static str = "cluster state";
+    const FORMAT: u32 = 1;
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Master {
+    pub host: Host,
+    pub phase: Phase,
+    /// The identity, sealed to this master's key.
+    pub identity: Sealed,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum Phase {
+    /// Its names are in the certificates, but it takes no traffic.
+    Joining,
+    Active,
+    /// It takes no traffic, and the others are removing it.
+    Leaving,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct RecordVersion {
+    pub uid: String,
+    pub generation: i64,
+    /// The record's `resourceVersion`, which orders versions across a deletion.
+    pub revision: u64,
+}
+
+/// A would-be master asks the others to dial it, before it changes anything.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Knock {
+    pub address: IpAddr,
+    pub ports: Vec<u16>,
+}
+
+impl Stored for Knock {
+    const KIND: &'static str = "reachability request";
+    const FORMAT: u32 = 1;
+}
+
+/// Everything under `/barque/` at one revision.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Snapshot {
+    pub state: ClusterState,
+    /// The revision at which the state was last written, for compare-and-swap.
+    pub state_revision: i64,
+    /// A report lives as long as its agent's lease, so a missing one means an absent agent.
+    pub reports: BTreeMap<Id, Report>,
+    pub knocks: BTreeMap<Id, Knock>,
+}
+
+/// One entry of etcd's own member list.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct EtcdMember {
+    pub id: u64,
+    pub peer_urls: Vec<String>,
+    pub is_learner: bool,
+}
+
+impl EtcdMember {
+    /// Matched by peer URL, because a member has no name until it has started.
+    pub fn is(&self, host: &Host) -> bool {
+        self.peer_urls.contains(&host.peer_url())
+    }
+}
+
+/// What a certificate key opens: enough for a new master to reach etcd.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct JoinTicket {
+    pub identity: Identity,
+    pub masters: Vec<Host>,
+}
+
+impl Stored for JoinTicket {
+    const KIND: &'static str = "join ticket";
+    const FORMAT: u32 = 1;
+}
+
+/// A master's own copy, from which it boots before etcd can be read.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct StateCopy {
+    pub state: ClusterState,
+    /// Sealed to this master, which a joiner needs before `state` lists it.
+    pub identity: Sealed,
+    /// Once true, absence from the state means removal rather than a join to resume.
+    pub has_joined: bool,
+}
+
+impl Stored for StateCopy {
+    const KIND: &'static str = "copy of the cluster state";
+    const FORMAT: u32 = 1;
+}

@@ -1,0 +1,174 @@
+//! A TCP balancer: an accept loop, a health table and a copy.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+use barque_core::names::Endpoint;
+use socket2::{SockRef, TcpKeepalive};
+use tokio::net::{TcpListener, TcpStream};
+use tokio_util::sync::CancellationToken;
+
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(1);
+const BUFFER: usize = 32 << 10;
+
+/// From the most to the least preferred.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Health {
+    Ready,
+    Unknown,
+    /// It answers, so its open connections may finish their work.
+    Unready,
+    Refusing,
+    /// It answers nothing, so its clients would hang: their connections are closed.
+    Silent,
+}
+
+#[derive(Debug)]
+struct Backend {
+    health: Health,
+    connections: CancellationToken,
+}
+
+#[derive(Debug, Default)]
+pub struct Balancer {
+    backends: Mutex<BTreeMap<Endpoint, Backend>>,
+    accepted: AtomicUsize,
+}
+
+impl Balancer {
+    fn backends(&self) -> MutexGuard<'_, BTreeMap<Endpoint, Backend>> {
+        self.backends.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Connections to a server that is no longer listed are left to end by themselves.
+    pub fn set_servers(&self, servers: &[Endpoint]) {
+        let mut backends = self.backends();
+        backends.retain(|server, _| servers.contains(server));
+        for server in servers {
+            backends
+                .entry(server.clone())
+                .or_insert_with(|| Backend { health: Health::Unknown, connections: CancellationToken::new() });
+        }
+    }
+
+    /// Returns whether that is news.
+    pub fn set_health(&self, server: &Endpoint, health: Health) -> bool {
+        let mut backends = self.backends();
+        let Some(backend) = backends.get_mut(server) else { return false };
+        if health == Health::Silent {
+            std::mem::take(&mut backend.connections).cancel();
+        }
+        std::mem::replace(&mut backend.health, health) != health
+    }
+
+    /// Every server, healthiest first, with the healthiest taking turns.
+    fn candidates(&self) -> Vec<(Endpoint, CancellationToken)> {
+        let backends = self.backends();
+        let mut ranked: Vec<_> = backends.iter().collect();
+        ranked.sort_by_key(|(_, backend)| backend.health);
+        let best = ranked.iter().take_while(|(_, backend)| backend.health == ranked[0].1.health).count();
+        if best > 0 {
+            ranked[..best].rotate_left(self.accepted.fetch_add(1, Ordering::Relaxed) % best);
+        }
+        ranked.into_iter().map(|(server, backend)| (server.clone(), backend.connections.clone())).collect()
+    }
+
+    pub async fn serve(self: Arc<Self>, listener: TcpListener) -> ! {
+        loop {
+            match listener.accept().await {
+                Ok((client, _)) => drop(tokio::spawn(Arc::clone(&self).forward(client))),
+                Err(error) => {
+                    tracing::warn!("cannot accept a connection: {error}");
+                    // Out of descriptors, most likely: spinning would not free any.
+                    tokio::time::sleep(Duration::from_millis(100)).await;
+                }
+            }
+        }
+    }
+
+    async fn forward(self: Arc<Self>, mut client: TcpStream) -> io::Result<()> {
+        for (server, connections) in self.candidates() {
+            let dial = TcpStream::connect((server.host.to_string(), server.port));
+            let Ok(Ok(mut upstream)) = tokio::time::timeout(CONNECT_TIMEOUT, dial).await else { continue };
+            tune(&client)?;
+            tune(&upstream)?;
+            let copy = tokio::io::copy_bidirectional_with_sizes(&mut client, &mut upstream, BUFFER, BUFFER);
+            return connections.run_until_cancelled(copy).await.transpose().map(drop);
+        }
+        Ok(())
+    }
+}
+
+/// Keep-alives end a connection whose far end vanished without a word.
+fn tune(stream: &TcpStream) -> io::Result<()> {
+    stream.set_nodelay(true)?;
+    let keepalive =
+        TcpKeepalive::new().with_time(Duration::from_secs(15)).with_interval(Duration::from_secs(5)).with_retries(3);
+    SockRef::from(stream).set_tcp_keepalive(&keepalive)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use tokio::io::{AsyncReadExt, AsyncWriteExt};
+
+    /// Says its number, then echoes.
+    async fn server(number: u8) -> Endpoint {
+        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let endpoint = listener.local_addr().unwrap().into();
+        tokio::spawn(async move {
+            while let Ok((mut stream, _)) = listener.accept().await {
+                tokio::spawn(async move {
+                    stream.write_u8(number).await?;
+                    let (mut from, mut to) = stream.split();
+                    tokio::io::copy(&mut from, &mut to).await
+                });
+            }
+        });
+        endpoint
+    }
+
+    async fn start(servers: &[Endpoint]) -> (Arc<Balancer>, impl AsyncFn() -> (u8, TcpStream) + use<>) {
+        let (balancer, listener) = (Arc::new(Balancer::default()), TcpListener::bind("127.0.0.1:0").await.unwrap());
+        let address = listener.local_addr().unwrap();
+        balancer.set_servers(servers);
+        tokio::spawn(Arc::clone(&balancer).serve(listener));
+        (balancer, async move || {
+            let mut stream = TcpStream::connect(address).await.unwrap();
+            (stream.read_u8().await.unwrap(), stream)
+        })
+    }
+
+    async fn echoes(stream: &mut TcpStream) -> bool {
+        stream.write_u8(7).await.is_ok() && stream.read_u8().await.is_ok()
+    }
+
+    #[tokio::test]
+    async fn unready_stops_new_connections_and_silent_closes_old_ones() {
+        let servers = [server(0).await, server(1).await];
+        let (balancer, connect) = start(&servers).await;
+        servers.iter().for_each(|server| assert!(balancer.set_health(server, Health::Ready)));
+        let ((first, mut to_first), (second, mut to_second)) = (connect().await, connect().await);
+        assert_ne!(first, second);
+
+        balancer.set_health(&servers[usize::from(first)], Health::Unready);
+        assert_eq!([connect().await.0, connect().await.0], [second; 2]);
+        assert!(echoes(&mut to_first).await);
+
+        balancer.set_health(&servers[usize::from(first)], Health::Silent);
+        assert!(!echoes(&mut to_first).await);
+        assert!(echoes(&mut to_second).await);
+    }
+
+    #[tokio::test]
+    async fn when_no_ready_server_answers_the_others_are_tried() {
+        let servers = ["127.0.0.1:1".parse().unwrap(), server(1).await];
+        let (balancer, connect) = start(&servers).await;
+        balancer.set_health(&servers[0], Health::Ready);
+        balancer.set_health(&servers[1], Health::Unready);
+        assert_eq!(connect().await.0, 1);
+    }
+}

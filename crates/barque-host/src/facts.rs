@@ -1,0 +1,80 @@
+//! Probes of this host. None of them changes anything or sends a packet.
+
+use std::collections::BTreeSet;
+use std::io::{self, ErrorKind};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, UdpSocket};
+use std::path::Path;
+
+use crate::{Error, On};
+
+/// Container and overlay networks, whose addresses repeat from host to host.
+const VIRTUAL_INTERFACES: [&str; 11] =
+    ["docker", "br-", "cni", "cali", "cilium", "flannel", "kube-", "podman", "veth", "virbr", "barque"];
+
+pub fn hostname() -> String {
+    rustix::system::uname().nodename().to_string_lossy().into_owned()
+}
+
+pub fn is_root() -> bool {
+    rustix::process::geteuid().is_root()
+}
+
+fn addresses_where(wanted: impl Fn(&str) -> bool) -> BTreeSet<IpAddr> {
+    let interfaces = if_addrs::get_if_addrs().unwrap_or_default();
+    let usable =
+        interfaces.iter().filter(|found| !found.ip().is_loopback() && !found.is_link_local() && wanted(&found.name));
+    usable.map(if_addrs::Interface::ip).collect()
+}
+
+/// Every address that another host might reach: neither loopback nor link-local.
+pub fn addresses() -> BTreeSet<IpAddr> {
+    addresses_where(|_| true)
+}
+
+/// [`addresses`], without those of container networks.
+pub fn own_addresses() -> BTreeSet<IpAddr> {
+    addresses_where(|name| !VIRTUAL_INTERFACES.iter().any(|prefix| name.starts_with(prefix)))
+}
+
+/// The address that this host would use to reach `peer`.
+pub fn source_towards(peer: IpAddr) -> Option<IpAddr> {
+    let any: IpAddr = if peer.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
+    // Connecting a UDP socket only looks the route up.
+    let socket = UdpSocket::bind((any, 0)).ok()?;
+    socket.connect((peer, 9)).ok()?;
+    Some(socket.local_addr().ok()?.ip())
+}
+
+/// The address on the default route, found with addresses reserved for documentation.
+pub fn default_source(ipv4: bool) -> Option<IpAddr> {
+    source_towards(if ipv4 {
+        Ipv4Addr::new(203, 0, 113, 1).into()
+    } else {
+        Ipv6Addr::new(0x2001, 0xdb8, 0xffff, 0, 0, 0, 0, 1).into()
+    })
+}
+
+pub fn is_port_busy(address: SocketAddr) -> bool {
+    TcpListener::bind(address).is_err_and(|error| error.kind() == ErrorKind::AddrInUse)
+}
+
+/// Free bytes on the disk that holds `path`, or would hold it.
+pub fn free_bytes(path: &Path) -> Result<u64, Error> {
+    let existing = path.ancestors().find(|ancestor| ancestor.exists()).unwrap_or(path);
+    let disk = rustix::fs::statvfs(existing).on("measure", existing)?;
+    Ok(disk.f_bavail.saturating_mul(disk.f_frsize))
+}
+
+/// Listeners on `count` free loopback ports. They lie below the range that the kernel gives to
+/// outgoing connections, so that none of those has taken one by the next start.
+pub fn free_ports(count: usize, seed: u64) -> io::Result<Vec<TcpListener>> {
+    const FIRST: u64 = 20_000;
+    const SPAN: u64 = 10_000;
+    let ports = (0..SPAN).map(|step| (FIRST + (seed % SPAN + step) % SPAN) as u16);
+    let listeners: Vec<_> =
+        ports.filter_map(|port| TcpListener::bind((Ipv4Addr::LOCALHOST, port)).ok()).take(count).collect();
+    if listeners.len() < count {
+        return Err(io::Error::other("127.0.0.1 has too few free ports between 20000 and 29999"));
+    }
+    Ok(listeners)
+}

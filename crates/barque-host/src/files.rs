@@ -1,0 +1,191 @@
+//! Files written atomically and with explicit modes, whatever the umask.
+
+use std::fs::{self, DirBuilder, File, Permissions, TryLockError};
+use std::io::{self, ErrorKind, Read, Write};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+
+use atomic_write_file::AtomicWriteFile;
+use rustix::fs::{AtFlags, CWD, StatxFlags};
+
+use crate::{Error, On, sha256_hex};
+
+/// No file that barque reads whole is larger.
+pub const LARGEST_FILE: u64 = 4 << 20;
+
+/// Creates the folder, readable by its owner alone. Folders that exist keep their modes.
+pub fn create_dir(path: &Path) -> Result<(), Error> {
+    create_with_mode(path, 0o700)
+}
+
+fn create_with_mode(path: &Path, mode: u32) -> Result<(), Error> {
+    if path.as_os_str().is_empty() || path.is_dir() {
+        return Ok(());
+    }
+    if let Some(parent) = path.parent() {
+        create_with_mode(parent, 0o755)?;
+    }
+    match DirBuilder::new().mode(mode).create(path) {
+        Err(error) if error.kind() == ErrorKind::AlreadyExists && path.is_dir() => Ok(()),
+        created => created.and_then(|()| fs::set_permissions(path, Permissions::from_mode(mode))).on("create", path),
+    }
+}
+
+/// Replaces the file in one step, synced to disk. It is never missing, partial or too open.
+pub fn write(path: &Path, content: &[u8], mode: u32) -> Result<(), Error> {
+    use atomic_write_file::unix::OpenOptionsExt;
+    if let Some(parent) = path.parent() {
+        create_dir(parent)?;
+    }
+    let write = || -> io::Result<()> {
+        let mut file = AtomicWriteFile::options().preserve_mode(false).preserve_owner(false).mode(mode).open(path)?;
+        file.set_permissions(Permissions::from_mode(mode))?;
+        file.write_all(content)?;
+        file.commit()
+    };
+    write().on("write", path)
+}
+
+/// `None` if there is no such file.
+pub fn read(path: &Path) -> Result<Option<Vec<u8>>, Error> {
+    let mut content = Vec::new();
+    match File::open(path).and_then(|file| file.take(LARGEST_FILE + 1).read_to_end(&mut content)) {
+        Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
+        Ok(size) if size as u64 > LARGEST_FILE => Err(io::Error::other("it is larger than 4 MiB")).on("read", path),
+        result => result.map(|_| Some(content)).on("read", path),
+    }
+}
+
+pub fn read_text(path: &Path) -> Result<Option<String>, Error> {
+    Ok(read(path)?.map(|bytes| String::from_utf8_lossy(&bytes).into_owned()))
+}
+
+pub enum Entry {
+    Missing,
+    Regular { content: Vec<u8>, mode: u32 },
+    Other,
+}
+
+/// What is at a path, without following a link or blocking on a pipe.
+pub fn observe(path: &Path) -> Result<Entry, Error> {
+    match fs::symlink_metadata(path) {
+        Err(error) if error.kind() == ErrorKind::NotFound => Ok(Entry::Missing),
+        Err(error) => Err(error).on("examine", path),
+        Ok(metadata) if !metadata.is_file() || metadata.len() > LARGEST_FILE => Ok(Entry::Other),
+        Ok(metadata) => match read(path) {
+            Ok(content) => {
+                Ok(content.map_or(Entry::Missing, |content| Entry::Regular { content, mode: metadata.mode() & 0o7777 }))
+            }
+            Err(error) if error.kind() == ErrorKind::PermissionDenied => Ok(Entry::Other),
+            Err(error) => Err(error),
+        },
+    }
+}
+
+fn file_name(path: &Path) -> String {
+    path.file_name().unwrap_or_default().to_string_lossy().into_owned()
+}
+
+/// Keeps a copy of a file that is about to be replaced. The same content is kept only once.
+pub fn set_copy_aside(path: &Path, content: &[u8], folder: &Path) -> Result<PathBuf, Error> {
+    let copy = folder.join(format!("{}.{}", file_name(path), &sha256_hex(content)[..12]));
+    write(&copy, content, 0o600)?;
+    Ok(copy)
+}
+
+/// Moves anything out of the way: into `folder`, or beside itself if that is on another disk.
+pub fn move_aside(path: &Path, folder: &Path) -> Result<PathBuf, Error> {
+    create_dir(folder)?;
+    let name = format!("{}.{}", file_name(path), jiff::Timestamp::now().strftime("%Y%m%dT%H%M%S%.3fZ"));
+    let move_to = |target: PathBuf| fs::rename(path, &target).map(|()| target);
+    move_to(folder.join(&name)).or_else(|_| move_to(path.with_file_name(&name))).on("set aside", path)
+}
+
+/// The paths in a folder, sorted; none if it is missing.
+pub fn list(folder: &Path) -> Result<Vec<PathBuf>, Error> {
+    let mut paths = match fs::read_dir(folder) {
+        Err(error) if error.kind() == ErrorKind::NotFound => Vec::new(),
+        entries => entries.and_then(|entries| entries.map(|entry| Ok(entry?.path())).collect()).on("list", folder)?,
+    };
+    paths.sort();
+    Ok(paths)
+}
+
+/// A bind mount shares its device number with its source, so the mount's own id is needed too.
+fn mount_of(path: &Path) -> io::Result<(u32, u32, u64)> {
+    let status = rustix::fs::statx(CWD, path, AtFlags::SYMLINK_NOFOLLOW, StatxFlags::MNT_ID)?;
+    Ok((status.stx_dev_major, status.stx_dev_minor, status.stx_mnt_id))
+}
+
+/// Deletes a file or tree, but never enters a mount point. Returns the mount points left.
+pub fn remove_tree(path: &Path) -> Result<Vec<PathBuf>, Error> {
+    let metadata = match fs::symlink_metadata(path) {
+        Err(error) if error.kind() == ErrorKind::NotFound => return Ok(Vec::new()),
+        metadata => metadata.on("examine", path)?,
+    };
+    if !metadata.is_dir() {
+        return match fs::remove_file(path) {
+            Err(error) if error.kind() == ErrorKind::ResourceBusy => Ok(vec![path.to_owned()]),
+            removed => removed.map(|()| Vec::new()).on("delete", path),
+        };
+    }
+    if mount_of(path).on("examine", path)? != mount_of(&path.join("..")).on("examine", path)? {
+        return Ok(vec![path.to_owned()]);
+    }
+    let mut kept = Vec::new();
+    for child in list(path)? {
+        kept.extend(remove_tree(&child)?);
+    }
+    if kept.is_empty() {
+        fs::remove_dir(path).on("delete", path)?;
+    }
+    Ok(kept)
+}
+
+/// Held until dropped, or until its process dies.
+#[derive(Debug)]
+pub struct Lock(#[expect(dead_code, reason = "closing it releases the lock")] File);
+
+/// Locks a folder, which unlike a lock file cannot be deleted from under its holder unnoticed.
+/// `None` if another process holds it.
+pub fn try_lock(folder: &Path) -> Result<Option<Lock>, Error> {
+    let file = File::open(folder).on("open", folder)?;
+    match file.try_lock() {
+        Ok(()) => Ok(Some(Lock(file))),
+        Err(TryLockError::WouldBlock) => Ok(None),
+        Err(TryLockError::Error(error)) => Err(error).on("lock", folder),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_rewrite_takes_the_new_mode_and_replaces_a_link_rather_than_its_target() {
+        let dir = tempfile::tempdir().unwrap();
+        let (target, link) = (dir.path().join("deep/target"), dir.path().join("link"));
+        write(&target, b"theirs", 0o666).unwrap();
+        std::os::unix::fs::symlink(&target, &link).unwrap();
+        assert!(matches!(observe(&link).unwrap(), Entry::Other));
+        write(&link, b"ours", 0o600).unwrap();
+        assert!(matches!(observe(&link).unwrap(), Entry::Regular { content, mode: 0o600 } if content == b"ours"));
+        assert!(matches!(observe(&target).unwrap(), Entry::Regular { content, mode: 0o666 } if content == b"theirs"));
+    }
+
+    #[test]
+    fn removal_does_not_follow_links() {
+        let dir = tempfile::tempdir().unwrap();
+        write(&dir.path().join("theirs/file"), b"x", 0o600).unwrap();
+        write(&dir.path().join("ours/a/b"), b"x", 0o600).unwrap();
+        std::os::unix::fs::symlink(dir.path().join("theirs"), dir.path().join("ours/link")).unwrap();
+        assert_eq!(remove_tree(&dir.path().join("ours")).unwrap(), Vec::<PathBuf>::new());
+        assert_eq!(list(dir.path()).unwrap(), [dir.path().join("theirs")]);
+        assert!(dir.path().join("theirs/file").exists());
+    }
+
+    #[test]
+    fn an_endless_file_is_refused() {
+        assert!(read(Path::new("/dev/zero")).unwrap_err().to_string().contains("larger than 4 MiB"));
+    }
+}

@@ -1,0 +1,96 @@
+//! The unit that starts the agent at boot.
+
+use std::io;
+use std::path::Path;
+use std::time::Duration;
+
+use tokio::process::Command;
+
+use crate::{Error, On, files};
+
+pub const UNIT: &str = "barque.service";
+pub const UNIT_PATH: &str = "/etc/systemd/system/barque.service";
+
+/// Whether systemd is this host's init, and not merely installed.
+pub fn is_running() -> bool {
+    Path::new("/run/systemd/system").is_dir()
+}
+
+/// One word of `ExecStart`. systemd expands `%` everywhere, and `$` in the arguments.
+fn quote(path: &Path, is_argument: bool) -> String {
+    let text =
+        path.to_string_lossy().replace('\\', "\\\\").replace('"', "\\\"").replace('\n', "\\n").replace('%', "%%");
+    format!("\"{}\"", if is_argument { text.replace('$', "$$") } else { text })
+}
+
+fn data_dir_argument(data_dir: &Path) -> String {
+    format!(" agent --data-dir {}\n", quote(data_dir, true))
+}
+
+fn unit(program: &Path, data_dir: &Path) -> String {
+    format!(
+        "[Unit]
+Description=barque agent
+Wants=network-online.target
+After=network-online.target time-sync.target
+StartLimitIntervalSec=0
+
+[Service]
+ExecStart={}{}Restart=always
+RestartSec=1
+# The components outlive the agent, and the next agent adopts them.
+KillMode=process
+OOMPolicy=continue
+Delegate=yes
+LimitNOFILE=524288
+TasksMax=infinity
+
+[Install]
+WantedBy=multi-user.target
+",
+        quote(program, false),
+        data_dir_argument(data_dir)
+    )
+}
+
+/// Whether the installed unit, if there is one, runs the agent of this data folder.
+pub fn unit_is_for(data_dir: &Path) -> Option<bool> {
+    let text = files::read_text(Path::new(UNIT_PATH)).ok()??;
+    Some(text.contains(&data_dir_argument(data_dir)))
+}
+
+async fn systemctl(arguments: &[&str]) -> Result<(), Error> {
+    let run = async {
+        let running = Command::new("systemctl").args(arguments).kill_on_drop(true).output();
+        let output = tokio::time::timeout(Duration::from_secs(120), running).await??;
+        let complaint =
+            || format!("`{}` failed: {}", arguments.join(" "), String::from_utf8_lossy(&output.stderr).trim());
+        output.status.success().then_some(()).ok_or_else(|| io::Error::other(complaint()))
+    };
+    run.await.on("run", Path::new("systemctl"))
+}
+
+pub async fn install_and_start(program: &Path, data_dir: &Path) -> Result<(), Error> {
+    files::write(Path::new(UNIT_PATH), unit(program, data_dir).as_bytes(), 0o644)?;
+    systemctl(&["daemon-reload"]).await?;
+    systemctl(&["enable", "--now", UNIT]).await
+}
+
+pub async fn stop_and_remove() -> Result<(), Error> {
+    systemctl(&["disable", "--now", UNIT]).await?;
+    files::remove_tree(Path::new(UNIT_PATH))?;
+    systemctl(&["daemon-reload"]).await
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_path_cannot_break_out_of_its_word() {
+        let text = unit(Path::new("/opt/my bin/barque"), Path::new("/d/$HOME %h \"q\"\nUser=x"));
+        assert!(text.contains(
+            "ExecStart=\"/opt/my bin/barque\" agent --data-dir \"/d/$$HOME %%h \\\"q\\\"\\nUser=x\"\nRestart=always\n"
+        ));
+    }
+}

@@ -1,0 +1,93 @@
+//! Reading certificates.
+
+use std::net::IpAddr;
+
+use barque_core::certs::{CertificateInfo, Claims, Usage, Validity};
+use barque_core::identity::{Authority, KeyedCertificate};
+use barque_core::names::San;
+use barque_core::token::CaPin;
+use jiff::Timestamp;
+use x509_parser::prelude::{GeneralName, X509Certificate};
+
+use crate::pem_text::{self, CERTIFICATE};
+use crate::{Error, keys, sha256, sha256_hex};
+
+pub(crate) fn parse(der: &[u8]) -> Result<X509Certificate<'_>, Error> {
+    x509_parser::parse_x509_certificate(der).map(|(_, certificate)| certificate).map_err(|_| Error::BadCertificate)
+}
+
+pub(crate) fn validity(certificate: &X509Certificate<'_>) -> Validity {
+    let at = |time: x509_parser::time::ASN1Time| Timestamp::from_second(time.timestamp()).unwrap_or(Timestamp::MAX);
+    Validity { not_before: at(certificate.validity().not_before), not_after: at(certificate.validity().not_after) }
+}
+
+fn names(certificate: &X509Certificate<'_>) -> Vec<San> {
+    let Ok(Some(extension)) = certificate.subject_alternative_name() else { return Vec::new() };
+    let read = |name: &GeneralName<'_>| match *name {
+        GeneralName::DNSName(name) => name.parse().ok(),
+        GeneralName::IPAddress(bytes) => {
+            let v4 = <[u8; 4]>::try_from(bytes).map(IpAddr::from);
+            v4.or_else(|_| <[u8; 16]>::try_from(bytes).map(IpAddr::from)).ok().map(San::from)
+        }
+        _ => None,
+    };
+    extension.value.general_names.iter().filter_map(read).collect()
+}
+
+pub fn describe(der: &[u8]) -> Result<CertificateInfo, Error> {
+    let certificate = parse(der)?;
+    Ok(CertificateInfo {
+        subject: certificate.subject().to_string(),
+        issuer: certificate.issuer().to_string(),
+        names: names(&certificate),
+        validity: validity(&certificate),
+        sha256: sha256_hex(der),
+    })
+}
+
+/// Describes the first certificate in a PEM file.
+pub fn describe_pem(text: &str) -> Result<CertificateInfo, Error> {
+    describe(pem_text::first(text, CERTIFICATE)?.contents())
+}
+
+/// The pin of each certificate in a bundle, with that certificate alone in PEM.
+pub fn pins(bundle: &str) -> Result<Vec<(CaPin, String)>, Error> {
+    let pin =
+        |block: pem::Pem| Ok((CaPin(sha256(parse(block.contents())?.public_key().raw)), pem_text::encode(&[block])));
+    pem_text::blocks(bundle, CERTIFICATE)?.into_iter().map(pin).collect()
+}
+
+/// What a leaf asserts, provided that `authority` signed it and the key is its own.
+pub fn leaf(leaf: &KeyedCertificate, authority: &Authority) -> Result<(Claims, Validity), Error> {
+    let (block, ca_block) = (
+        pem_text::first(&leaf.certificate, CERTIFICATE)?,
+        pem_text::first(&authority.signer.certificate, CERTIFICATE)?,
+    );
+    let (certificate, ca) = (parse(block.contents())?, parse(ca_block.contents())?);
+    if certificate.issuer().as_raw() != ca.subject().as_raw()
+        || certificate.verify_signature(Some(ca.public_key())).is_err()
+    {
+        return Err(Error::ForeignIssuer);
+    }
+    if certificate.public_key().raw != keys::public_der(&leaf.key)? {
+        return Err(Error::KeyMismatch);
+    }
+    let usage = match certificate
+        .extended_key_usage()
+        .ok()
+        .flatten()
+        .map(|usage| (usage.value.server_auth, usage.value.client_auth))
+    {
+        Some((true, false)) => Usage::Server,
+        Some((false, true)) => Usage::Client,
+        _ => Usage::ServerAndClient,
+    };
+    let subject = certificate.subject();
+    let claims = Claims {
+        common_name: subject.iter_common_name().find_map(|name| name.as_str().ok()).unwrap_or_default().to_owned(),
+        groups: subject.iter_organization().filter_map(|group| group.as_str().ok().map(str::to_owned)).collect(),
+        usage,
+        names: names(&certificate).into_iter().collect(),
+    };
+    Ok((claims, validity(&certificate)))
+}

@@ -1,0 +1,189 @@
+//! The command line of each component.
+//!
+//! None of them names another master, so a change of membership restarts nothing.
+
+use std::fmt::Display;
+use std::net::SocketAddr;
+
+use barque_core::certs::Ca;
+use barque_core::layout::Layout;
+use barque_core::node::{Host, loopback};
+use barque_core::process::Component;
+use barque_core::state::ClusterState;
+
+use crate::certificates as leaf;
+use crate::supervise::EtcdStart;
+
+pub struct Context<'a> {
+    pub layout: &'a Layout,
+    pub state: &'a ClusterState,
+    pub host: &'a Host,
+    pub etcd: &'a EtcdStart,
+}
+
+pub fn arguments(component: Component, context: &Context<'_>) -> Vec<String> {
+    let mut flags = Flags { layout: context.layout, list: Vec::new() };
+    match component {
+        Component::Balancer => balancer(&mut flags, context),
+        Component::Etcd => etcd(&mut flags, context),
+        Component::ApiServer => api_server(&mut flags, context),
+        Component::ControllerManager => controller_manager(&mut flags, context),
+        Component::Scheduler => controller(&mut flags, leaf::SCHEDULER, context.host.ports.scheduler),
+    }
+    flags.list
+}
+
+struct Flags<'a> {
+    layout: &'a Layout,
+    list: Vec<String>,
+}
+
+impl Flags<'_> {
+    fn set(&mut self, name: &str, value: impl Display) {
+        self.list.push(format!("--{name}={value}"));
+    }
+
+    fn ca(&mut self, name: &str, ca: Ca) {
+        self.set(name, self.layout.certificate(ca.stem()).display());
+    }
+
+    fn leaf(&mut self, certificate_flag: &str, key_flag: &str, stem: &str) {
+        self.set(certificate_flag, self.layout.certificate(stem).display());
+        self.set(key_flag, self.layout.key(stem).display());
+    }
+}
+
+fn balancer(flags: &mut Flags<'_>, context: &Context<'_>) {
+    flags.list.push("proxy".into());
+    flags.set("listen", loopback(context.host.ports.balancer));
+    flags.set("backends", context.layout.backends().display());
+}
+
+fn etcd(flags: &mut Flags<'_>, context: &Context<'_>) {
+    let host = context.host;
+    let url = |address: SocketAddr| format!("https://{address}");
+    let mut client_urls = vec![url(loopback(host.ports.etcd_client)), url(host.etcd_client())];
+    client_urls.dedup();
+    flags.set("name", &host.name);
+    flags.set("data-dir", context.layout.etcd_data().display());
+    flags.set("listen-client-urls", client_urls.join(","));
+    flags.set("advertise-client-urls", url(host.etcd_client()));
+    flags.set("listen-peer-urls", host.peer_url());
+    flags.set("initial-advertise-peer-urls", host.peer_url());
+    flags.leaf("cert-file", "key-file", leaf::ETCD_SERVER);
+    flags.ca("trusted-ca-file", Ca::Etcd);
+    flags.set("client-cert-auth", true);
+    flags.leaf("peer-cert-file", "peer-key-file", leaf::ETCD_PEER);
+    flags.ca("peer-trusted-ca-file", Ca::Etcd);
+    flags.set("peer-client-cert-auth", true);
+    flags.set("pre-vote", true);
+    flags.set("logger", "zap");
+    flags.set("snapshot-count", 10_000);
+    let prefix = if context.state.etcd_version.series() < (3, 6) { "experimental-" } else { "" };
+    // A host with several interfaces may dial from an address that it does not advertise.
+    flags.set(&format!("{prefix}peer-skip-client-san-verification"), true);
+    flags.set(&format!("{prefix}watch-progress-notify-interval"), "5s");
+
+    // etcd ignores these once it has data. Without data, `existing` keeps it from founding a rival.
+    let (peers, cluster_state) = match context.etcd {
+        EtcdStart::Found(peers) => (peers.as_slice(), "new"),
+        EtcdStart::Join(peers) => (peers.as_slice(), "existing"),
+        _ => (std::slice::from_ref(host), "existing"),
+    };
+    let peers: Vec<String> = peers.iter().map(|peer| format!("{}={}", peer.name, peer.peer_url())).collect();
+    flags.set("initial-cluster", peers.join(","));
+    flags.set("initial-cluster-state", cluster_state);
+    flags.set("initial-cluster-token", format_args!("{}-{}", context.state.id, context.state.epoch));
+}
+
+fn api_server(flags: &mut Flags<'_>, context: &Context<'_>) {
+    let (host, network, layout) = (context.host, &context.state.spec.network, context.layout);
+    flags.set("advertise-address", host.address);
+    flags.set("secure-port", host.ports.api);
+    if host.is_local() {
+        flags.set("bind-address", host.address);
+        // An Endpoints object may not hold a loopback address.
+        flags.set("endpoint-reconciler-type", "none");
+    }
+    flags.set("allow-privileged", true);
+    flags.set("authorization-mode", "Node,RBAC");
+    flags.set("enable-admission-plugins", "NodeRestriction");
+    flags.set("enable-bootstrap-token-auth", true);
+    flags.set("encryption-provider-config", layout.encryption_config().display());
+    flags.set("etcd-servers", format_args!("https://{}", loopback(host.ports.etcd_client)));
+    flags.ca("etcd-cafile", Ca::Etcd);
+    flags.leaf("etcd-certfile", "etcd-keyfile", leaf::ETCD_API_CLIENT);
+    flags.ca("client-ca-file", Ca::Cluster);
+    flags.leaf("tls-cert-file", "tls-private-key-file", leaf::API_SERVER);
+    flags.leaf("kubelet-client-certificate", "kubelet-client-key", leaf::KUBELET_CLIENT);
+    flags.set("kubelet-preferred-address-types", "InternalIP,ExternalIP,Hostname");
+    flags.leaf("proxy-client-cert-file", "proxy-client-key-file", leaf::FRONT_PROXY_CLIENT);
+    flags.ca("requestheader-client-ca-file", Ca::FrontProxy);
+    flags.set("requestheader-allowed-names", "front-proxy-client");
+    flags.set("requestheader-extra-headers-prefix", "X-Remote-Extra-");
+    flags.set("requestheader-group-headers", "X-Remote-Group");
+    flags.set("requestheader-username-headers", "X-Remote-User");
+    flags.set("service-account-issuer", format_args!("https://kubernetes.default.svc.{}", network.dns_domain));
+    flags.set("service-account-key-file", layout.service_account_public_keys().display());
+    flags.set("service-account-signing-key-file", layout.key("sa").display());
+    flags.set("service-cluster-ip-range", network.services);
+    // The delay outlasts a balancer's probe. Without the other two, watches hold a stop for 60 s.
+    flags.set("shutdown-delay-duration", "1s");
+    flags.set("shutdown-send-retry-after", true);
+    flags.set("shutdown-watch-termination-grace-period", "1s");
+}
+
+fn controller(flags: &mut Flags<'_>, user: &str, port: u16) {
+    for name in ["kubeconfig", "authentication-kubeconfig", "authorization-kubeconfig"] {
+        flags.set(name, flags.layout.kubeconfig(user).display());
+    }
+    flags.set("bind-address", "127.0.0.1");
+    flags.set("secure-port", port);
+    flags.set("leader-elect", true);
+}
+
+fn controller_manager(flags: &mut Flags<'_>, context: &Context<'_>) {
+    let (network, layout) = (&context.state.spec.network, context.layout);
+    controller(flags, leaf::CONTROLLER_MANAGER, context.host.ports.controller_manager);
+    flags.set("cluster-name", &context.state.name);
+    flags.set("controllers", "*,bootstrapsigner,tokencleaner");
+    flags.set("use-service-account-credentials", true);
+    flags.set("allocate-node-cidrs", true);
+    flags.set("cluster-cidr", network.pods);
+    flags.set("service-cluster-ip-range", network.services);
+    flags.ca("client-ca-file", Ca::Cluster);
+    flags.ca("root-ca-file", Ca::Cluster);
+    flags.ca("requestheader-client-ca-file", Ca::FrontProxy);
+    flags.set("cluster-signing-cert-file", layout.signing_certificate().display());
+    flags.set("cluster-signing-key-file", layout.key(Ca::Cluster.stem()).display());
+    flags.set("service-account-private-key-file", layout.key("sa").display());
+    // It creates this folder, by default under /usr.
+    flags.set("flex-volume-plugin-dir", layout.run().join("flexvolume").display());
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::samples;
+
+    fn line(component: Component, masters: u8, etcd: &EtcdStart) -> Vec<String> {
+        let (layout, state, host) = (Layout::new("/data dir"), samples::state(masters), samples::host(1));
+        arguments(component, &Context { layout: &layout, state: &state, host: &host, etcd })
+    }
+
+    #[test]
+    fn membership_changes_no_command_line() {
+        for component in Component::ALL {
+            assert_eq!(line(component, 1, &EtcdStart::Resume), line(component, 5, &EtcdStart::Resume));
+        }
+    }
+
+    #[test]
+    fn only_a_founder_may_start_a_new_etcd_cluster() {
+        let founds =
+            |start: EtcdStart| line(Component::Etcd, 1, &start).contains(&"--initial-cluster-state=new".into());
+        assert!(founds(EtcdStart::Found(vec![samples::host(1)])));
+        assert!(!founds(EtcdStart::Join(vec![samples::host(1)])));
+        assert!(!founds(EtcdStart::Resume));
+    }
+}

@@ -1,0 +1,163 @@
+//! Which components may run, and when a crashed one starts again.
+
+use std::time::Duration;
+
+use barque_core::node::Host;
+use barque_core::process::Component;
+use barque_core::state::{ClusterState, Phase};
+
+/// A run this long shows that the last crash is over.
+pub const STEADY_RUN: Duration = Duration::from_secs(30);
+const LONGEST_BACKOFF: Duration = Duration::from_secs(10);
+
+/// The pause after `failures` short runs in a row.
+pub fn backoff(failures: u32) -> Duration {
+    match failures {
+        0 | 1 => Duration::ZERO,
+        _ => (Duration::from_millis(250) * (1 << (failures - 2).min(8))).min(LONGEST_BACKOFF),
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum EtcdStart {
+    Resume,
+    Found(Vec<Host>),
+    Join(Vec<Host>),
+    /// The cluster has not said that this joiner is a member.
+    NotAdmitted,
+    DataLost,
+}
+
+/// `admitted` is etcd's member list, once it is known to hold this joiner.
+pub fn etcd_start(state: &ClusterState, host: &Host, has_data: bool, admitted: Option<&[Host]>) -> EtcdStart {
+    match (state.phase_of(&host.id), admitted) {
+        (None, _) => EtcdStart::NotAdmitted,
+        // Even unconfirmed: a joiner that was promoted may be needed for the quorum that confirms it.
+        _ if has_data => EtcdStart::Resume,
+        _ if state.is_founding() => EtcdStart::Found(state.active().cloned().collect()),
+        (Some(Phase::Joining), Some(members)) => EtcdStart::Join(members.to_vec()),
+        (Some(Phase::Active), _) => EtcdStart::DataLost,
+        _ => EtcdStart::NotAdmitted,
+    }
+}
+
+#[derive(Debug, Clone, Copy, Default)]
+pub struct Process {
+    pub running: bool,
+    pub ready: bool,
+    /// It may have loaded a key or file that is not the cluster's.
+    pub tainted: bool,
+    pub backing_off: bool,
+}
+
+pub struct Node<'a> {
+    pub phase: Option<Phase>,
+    pub halted: bool,
+    /// The files on disk match the state that the agent holds.
+    pub rendered: bool,
+    /// That state was read linearizably, and the watch on it is still alive.
+    pub current: bool,
+    pub etcd: &'a EtcdStart,
+    pub processes: &'a dyn Fn(Component) -> Process,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Action {
+    Keep,
+    Start,
+    /// With time to drain.
+    Stop,
+    /// At once: it must not serve another request.
+    Kill,
+    Wait(Wait),
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, thiserror::Error)]
+pub enum Wait {
+    #[error("stopped, because this host is not an active master")]
+    NotActive,
+    #[error(
+        "its data folder is empty; run `barque node remove` for this master on another, then `barque reset` and `barque join` here"
+    )]
+    EtcdDataLost,
+    #[error("waiting for its files to be written")]
+    Files,
+    #[error("waiting for etcd's quorum, to confirm the cluster's keys")]
+    Quorum,
+    #[error("waiting for {0}")]
+    For(Component),
+    #[error("waiting to start again")]
+    Backoff,
+}
+
+pub fn action(component: Component, node: &Node<'_>) -> Action {
+    let process = (node.processes)(component);
+    let wanted = !node.halted
+        && match component {
+            Component::Balancer => true,
+            Component::Etcd => *node.etcd != EtcdStart::NotAdmitted,
+            _ => node.phase == Some(Phase::Active),
+        };
+    if process.running {
+        // The API server needs etcd to drain.
+        let is_needed = component == Component::Etcd && (node.processes)(Component::ApiServer).running;
+        return match (process.tainted, wanted || is_needed) {
+            (true, _) => Action::Kill,
+            (false, true) => Action::Keep,
+            (false, false) => Action::Stop,
+        };
+    }
+    let needs = match component {
+        Component::ApiServer => Some(Component::Etcd),
+        Component::ControllerManager | Component::Scheduler => Some(Component::ApiServer),
+        Component::Balancer | Component::Etcd => None,
+    };
+    let wait = match needs {
+        _ if !wanted => Wait::NotActive,
+        _ if component == Component::Etcd && *node.etcd == EtcdStart::DataLost => Wait::EtcdDataLost,
+        _ if !node.rendered => Wait::Files,
+        _ if component == Component::ApiServer && !node.current => Wait::Quorum,
+        Some(other) if !(node.processes)(other).ready => Wait::For(other),
+        _ if process.backing_off => Wait::Backoff,
+        _ => return Action::Start,
+    };
+    Action::Wait(wait)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::samples;
+    use proptest::prelude::*;
+
+    #[test]
+    fn backoff_doubles_up_to_its_limit() {
+        let pauses = [1, 2, 3, 4, 8, u32::MAX].map(|failures| backoff(failures).as_millis());
+        assert_eq!(pauses, [0, 250, 500, 1000, 10_000, 10_000]);
+    }
+
+    #[test]
+    fn a_master_without_data_never_founds_a_second_cluster() {
+        let mut state = samples::state(1);
+        assert_eq!(etcd_start(&state, &samples::host(1), false, None), EtcdStart::DataLost);
+        assert_eq!(etcd_start(&state, &samples::host(2), false, None), EtcdStart::NotAdmitted);
+        state.generation = 0;
+        assert_eq!(etcd_start(&state, &samples::host(1), false, None), EtcdStart::Found(vec![samples::host(1)]));
+    }
+
+    proptest! {
+        #[test]
+        fn an_api_server_starts_only_on_confirmed_keys_and_a_running_one_survives_lost_quorum(
+            [halted, rendered, current, running, ready, tainted, backing_off]: [bool; 7],
+            phase in 0..4usize,
+        ) {
+            let phase = [None, Some(Phase::Joining), Some(Phase::Active), Some(Phase::Leaving)][phase];
+            let processes = |_| Process { running, ready, tainted, backing_off };
+            let node = Node { phase, halted, rendered, current, etcd: &EtcdStart::Resume, processes: &processes };
+            let action = action(Component::ApiServer, &node);
+            let active = phase == Some(Phase::Active) && !halted;
+            prop_assert_eq!(action == Action::Start, active && rendered && current && !running && ready && !backing_off);
+            prop_assert_eq!(action == Action::Keep, active && running && !tainted);
+        }
+    }
+}

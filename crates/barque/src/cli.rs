@@ -1,0 +1,133 @@
+//! The list of commands.
+
+use std::ffi::OsString;
+
+use anyhow::Result;
+use clap::{Parser, Subcommand};
+
+use crate::commands::{
+    agent, certs, down, init, join, kubeconfig, kubectl, logs, node, proxy, reset, san, status, token, up,
+};
+use crate::context::{Context, Globals};
+
+/// Turns Linux machines into a highly available Kubernetes cluster, and keeps it that way.
+#[derive(Parser)]
+#[command(
+    name = "barque",
+    version,
+    max_term_width = 110,
+    after_help = "Exit status: 0 done, 1 failed, 2 bad usage or input."
+)]
+pub struct Cli {
+    #[command(subcommand)]
+    command: Command,
+    #[command(flatten)]
+    globals: Globals,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Run a three-master control plane on this machine, without root
+    Up(up::Args),
+    /// Stop the control plane that `up` started
+    Down(down::Args),
+    /// Found a cluster on this host
+    Init(init::Args),
+    /// Join this host to a cluster
+    Join(join::Args),
+    /// Create, list and delete the tokens with which hosts join
+    #[command(subcommand)]
+    Token(token::Command),
+    /// Show each master's health, and what was repaired
+    Status,
+    /// Print a component's log
+    Logs(logs::Args),
+    /// Run kubectl on this machine's cluster
+    Kubectl(kubectl::Args),
+    /// Print a kubeconfig for use on another machine
+    Kubeconfig(kubeconfig::Args),
+    /// Add, remove and list the names in the API servers' certificates
+    #[command(subcommand)]
+    San(san::Command),
+    /// List the certificates in use, or generate a set offline
+    #[command(subcommand)]
+    Certs(certs::Command),
+    /// Balance local connections over all masters
+    Proxy(proxy::Args),
+    /// Take a node out of the cluster
+    #[command(subcommand)]
+    Node(node::Command),
+    /// Leave the cluster, and delete what barque keeps on this host
+    Reset(reset::Args),
+    /// Run this host's agent; `init`, `join` and `up` start it for you
+    Agent(agent::Args),
+}
+
+/// Whatever follows `kubectl` is kubectl's, even where barque has a flag of the same name.
+fn with_kubectl_separator(mut words: Vec<OsString>) -> Vec<OsString> {
+    let is_kubectl = |end: usize| {
+        words[end - 1] == "kubectl"
+            && Cli::try_parse_from(&words[..end]).is_ok_and(|cli| matches!(cli.command, Command::Kubectl(_)))
+    };
+    let Some(mut at) = (1..=words.len()).find(|&end| is_kubectl(end)) else { return words };
+    while let Some(word) = words.get(at).and_then(|word| word.to_str()) {
+        match word.split_once('=').map_or((word, 2), |(flag, _)| (flag, 1)) {
+            ("--data-dir" | "--bin-dir", length) => at += length,
+            ("--", _) => return words,
+            _ => {
+                words.insert(at, "--".into());
+                break;
+            }
+        }
+    }
+    words
+}
+
+pub fn parse() -> Cli {
+    Cli::parse_from(with_kubectl_separator(std::env::args_os().collect()))
+}
+
+impl Cli {
+    pub async fn run(self) -> Result<()> {
+        let context = &Context::new(self.globals)?;
+        match self.command {
+            Command::Up(args) => up::run(context, args).await,
+            Command::Down(args) => down::run(context, args).await,
+            Command::Init(args) => init::run(context, args).await,
+            Command::Join(args) => join::run(context, args).await,
+            Command::Token(command) => token::run(context, command).await,
+            Command::Status => status::run(context).await,
+            Command::Logs(args) => logs::run(context, args).await,
+            Command::Kubectl(args) => kubectl::run(context, args).await,
+            Command::Kubeconfig(args) => kubeconfig::run(context, args),
+            Command::San(command) => san::run(context, command).await,
+            Command::Certs(command) => certs::run(context, command).await,
+            Command::Proxy(args) => proxy::run(context, args).await,
+            Command::Node(command) => node::run(context, command).await,
+            Command::Reset(args) => reset::run(context, args).await,
+            Command::Agent(args) => agent::run(context, args).await,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_definition_is_consistent() {
+        <Cli as clap::CommandFactory>::command().debug_assert();
+    }
+
+    #[test]
+    fn kubectl_keeps_its_own_flags() {
+        for (line, expected) in [
+            ("barque kubectl -o yaml get ns", "barque kubectl -- -o yaml get ns"),
+            ("barque --data-dir kubectl kubectl --help", "barque --data-dir kubectl kubectl -- --help"),
+            ("barque kubectl --data-dir /d exec p -- ls", "barque kubectl --data-dir /d -- exec p -- ls"),
+            ("barque san add kubectl -o json", "barque san add kubectl -o json"),
+        ] {
+            assert_eq!(with_kubectl_separator(line.split(' ').map(Into::into).collect()).join(" ".as_ref()), expected);
+        }
+    }
+}

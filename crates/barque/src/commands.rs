@@ -1,0 +1,17 @@
+//! One module for each command.
+
+pub mod agent;
+pub mod certs;
+pub mod down;
+pub mod init;
+pub mod join;
+pub mod kubeconfig;
+pub mod kubectl;
+pub mod logs;
+pub mod node;
+pub mod proxy;
+pub mod reset;
+pub mod san;
+pub mod status;
+pub mod token;
+pub mod up;

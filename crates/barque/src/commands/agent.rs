@@ -1,0 +1,71 @@
+//! `barque agent`.
+
+use std::os::unix::fs::MetadataExt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context as _, Result, bail};
+use barque_agent::control;
+use barque_cluster::wait::{self, Attempt};
+use barque_core::Invalid;
+use barque_host::logs;
+use serde_json::json;
+use tracing_subscriber::fmt::writer::MakeWriterExt;
+
+use crate::context::Context;
+use crate::ui;
+
+#[derive(clap::Args)]
+#[command(after_help = "Stopping the agent leaves etcd and Kubernetes running, and the next agent adopts them.")]
+pub struct Args {
+    /// Start it in the background, and return once it answers
+    #[arg(long)]
+    detach: bool,
+}
+
+pub async fn run(context: &Context, args: Args) -> Result<()> {
+    let layout = &context.layout;
+    if !context.up_layouts()?.is_empty() {
+        bail!(Invalid(format!(
+            "a cluster made by `up` has an agent for each master. `{}` starts those that are missing",
+            context.command("up")
+        )));
+    }
+    context.own_node()?.with_context(|| {
+        format!("{} holds no node. Run `barque init` or `barque join` first", layout.root().display())
+    })?;
+    if args.detach {
+        return detach(context).await;
+    }
+    let path = layout.log("agent");
+    let identify =
+        |path: &std::path::Path| std::fs::metadata(path).ok().map(|metadata| (metadata.dev(), metadata.ino()));
+    // Always to the file, for `barque logs`; and to the terminal or journal, unless that is the file.
+    match logs::open_for_append(&path) {
+        Ok(file) if identify(&path) != identify("/proc/self/fd/2".as_ref()) => {
+            ui::log_to(Arc::new(file).and(std::io::stderr))
+        }
+        _ => ui::log_to(std::io::stderr),
+    }
+    barque_agent::run(layout).await
+}
+
+async fn detach(context: &Context) -> Result<()> {
+    let layout = &context.layout;
+    if control::agent_runs(layout) {
+        context.print(&json!({"started": false}), "The agent is already running.");
+        return Ok(());
+    }
+    let agent = control::start_detached(layout)?;
+    wait::until(Duration::from_secs(60), async || match control::status(layout).await {
+        Ok(_) => Ok(Attempt::Done(())),
+        Err(error) if agent.is_alive() => Ok(Attempt::NotYet(error.to_string())),
+        Err(_) => bail!("the agent stopped at once: {}", logs::last_words(&layout.log("agent"), 0).unwrap_or_default()),
+    })
+    .await?;
+    context.print(
+        &json!({"started": true, "pid": agent.pid()}),
+        &format!("The agent is running, as process {}.", agent.pid()),
+    );
+    Ok(())
+}

@@ -1,0 +1,140 @@
+//! `barque certs`.
+
+mod generate;
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::{Result, bail};
+use barque_cluster::https::{Connection, Tls};
+use barque_core::Invalid;
+use barque_core::certs::CertificateInfo;
+use barque_core::layout::Layout;
+use barque_core::names::{Endpoint, Name};
+use barque_host::files;
+use barque_pki::inspect;
+use barque_plan::certificates::{API_SERVER, ETCD_PEER, ETCD_SERVER};
+use jiff::Timestamp;
+use serde_json::{Value, json};
+
+use crate::context::{Context, cluster_record};
+use crate::{options, ui};
+
+#[derive(clap::Subcommand)]
+pub enum Command {
+    /// List what each master's servers present, and this host's other certificates
+    #[command(visible_alias = "check-expiration")]
+    List {
+        /// List the files in this folder instead, without a cluster
+        #[arg(long, value_name = "DIR", value_parser = options::absolute)]
+        cert_dir: Option<PathBuf>,
+    },
+    /// Write a master's certificates and keys, without a cluster or a network
+    Generate(Box<generate::Args>),
+}
+
+struct Row {
+    master: Option<Name>,
+    stem: String,
+    /// The server that was asked, for a certificate that is served.
+    server: Option<Endpoint>,
+    found: Result<CertificateInfo, String>,
+}
+
+pub async fn run(context: &Context, command: Command) -> Result<()> {
+    let rows = match command {
+        Command::Generate(args) => return generate::run(context, &args),
+        Command::List { cert_dir: Some(folder) } => {
+            match in_folder(&context.layout.clone().with_cert_dir(Some(&folder)), None)? {
+                rows if rows.is_empty() => bail!(Invalid(format!("{} holds no certificate", folder.display()))),
+                rows => rows,
+            }
+        }
+        Command::List { cert_dir: None } => in_cluster(context).await?,
+    };
+    let entries: Vec<Value> = rows
+        .iter()
+        .map(|row| json!({"master": row.master, "name": row.stem, "servedAt": row.server, "certificate": row.found.as_ref().ok(), "error": row.found.as_ref().err()}))
+        .collect();
+    context.print(
+        &json!({"certificates": entries}),
+        &ui::table(&["CERTIFICATE", "MASTER", "SEEN", "EXPIRES", "LEFT", "NAMES", "ISSUER"], rows.iter().map(cells)),
+    );
+    Ok(())
+}
+
+fn cells(row: &Row) -> Vec<String> {
+    let seen = row.server.as_ref().map_or("in its file".into(), |server| format!("served at {server}"));
+    let mut cells = vec![row.stem.clone(), row.master.as_ref().map_or("-".into(), ToString::to_string), seen];
+    cells.extend(match &row.found {
+        Ok(found) => {
+            let left = found.validity.not_after.duration_since(Timestamp::now());
+            let left = if left.is_negative() { "EXPIRED".into() } else { ui::rough(left) };
+            [
+                found.validity.not_after.strftime("%F %H:%M UTC").to_string(),
+                left,
+                found.names.len().to_string(),
+                found.issuer.clone(),
+            ]
+        }
+        Err(reason) => ["unknown".into(), "-".into(), "-".into(), reason.clone()],
+    });
+    cells
+}
+
+/// The certificate that a server presents now, whoever signed it.
+pub async fn served_at(server: &Endpoint) -> Result<CertificateInfo, String> {
+    let opened = tokio::time::timeout(Duration::from_secs(2), Connection::open(server, &Tls::unverified())).await;
+    opened
+        .map_err(|_| "no answer".to_owned())?
+        .map(|connection| connection.certificate.clone())
+        .map_err(|error| error.to_string())
+}
+
+async fn in_cluster(context: &Context) -> Result<Vec<Row>> {
+    let local = context.local_master()?;
+    let servers: Vec<(Name, &str, Endpoint)> = match &local {
+        Some(records) => {
+            let with_ports = |stem, port: fn(&barque_core::node::Ports) -> u16| {
+                records.copy.state.active().map(move |host| {
+                    (host.name.clone(), stem, Endpoint { host: host.address.into(), port: port(&host.ports) })
+                })
+            };
+            with_ports(API_SERVER, |ports| ports.api)
+                .chain(with_ports(ETCD_SERVER, |ports| ports.etcd_client))
+                .chain(with_ports(ETCD_PEER, |ports| ports.etcd_peer))
+                .collect()
+        }
+        None => cluster_record(&context.api().await?)
+            .await?
+            .1
+            .masters
+            .into_iter()
+            .map(|master| (master.name, API_SERVER, master.api))
+            .collect(),
+    };
+    let ask = async |(master, stem, server): (Name, &str, Endpoint)| Row {
+        master: Some(master),
+        stem: stem.into(),
+        found: served_at(&server).await,
+        server: Some(server),
+    };
+    let mut rows = futures_util::future::join_all(servers.into_iter().map(ask)).await;
+    if let Some(records) = local {
+        let unserved = |row: &Row| ![API_SERVER, ETCD_SERVER, ETCD_PEER].contains(&row.stem.as_str());
+        rows.extend(in_folder(&records.layout, Some(&records.host().name))?.into_iter().filter(unserved));
+    }
+    Ok(rows)
+}
+
+fn in_folder(layout: &Layout, master: Option<&Name>) -> Result<Vec<Row>> {
+    let paths = [files::list(layout.pki())?, files::list(&layout.pki().join("etcd"))?].concat();
+    let row = |path: &PathBuf| {
+        let stem = path.strip_prefix(layout.pki()).ok()?.to_str()?.strip_suffix(".crt")?.to_owned();
+        let text = files::read_text(path).map_err(|error| error.to_string());
+        let found =
+            text.and_then(|text| inspect::describe_pem(&text.unwrap_or_default()).map_err(|error| error.to_string()));
+        Some(Row { master: master.cloned(), stem, server: None, found })
+    };
+    Ok(paths.iter().filter_map(row).collect())
+}

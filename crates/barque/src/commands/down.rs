@@ -1,0 +1,61 @@
+//! `barque down`.
+
+use anyhow::{Result, bail};
+use barque_agent::control;
+use barque_core::Invalid;
+use serde_json::json;
+
+use crate::commands::reset;
+use crate::context::Context;
+use crate::{enrol, ui};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Also delete the cluster's data. Downloaded programs stay in the cache
+    #[arg(long)]
+    purge: bool,
+    /// Say what would happen, but change nothing
+    #[arg(long)]
+    dry_run: bool,
+}
+
+pub async fn run(context: &Context, args: Args) -> Result<()> {
+    let (layout, masters) = (&context.layout, context.up_layouts()?);
+    let folder = layout.root().display();
+    if masters.is_empty() {
+        if layout.node_record().exists() {
+            bail!(Invalid(format!(
+                "{folder} belongs to a real node, and `down` is for clusters made by `up`. `{}` takes this host out of its cluster",
+                context.command("reset")
+            )));
+        }
+        context.print(
+            &json!({"stopped": 0, "purged": false}),
+            &format!("{folder} holds no cluster, so there is nothing to stop."),
+        );
+        return Ok(());
+    }
+    if args.dry_run {
+        let then = if args.purge { "delete their data" } else { "keep their data" };
+        context.print(
+            &json!({"dryRun": true, "masters": masters.len(), "purge": args.purge}),
+            &format!("barque would stop the masters in {folder}, and {then}. Nothing was changed."),
+        );
+        return Ok(());
+    }
+    // In a script, `--purge` is consent enough.
+    ui::confirm(
+        &format!("This deletes the cluster in {folder} and everything stored in it."),
+        !args.purge || context.agreed() || !ui::is_interactive(),
+    )?;
+    let _lock = enrol::lock(layout)?;
+    let stopped = control::stop(&masters).await?;
+    let text = if args.purge {
+        reset::delete([layout.local_masters(), layout.kubectl_cache(), layout.run()], layout)?;
+        "The cluster is stopped and its data deleted.".into()
+    } else {
+        format!("The cluster is stopped. `{}` resumes it with its data.", context.command("up"))
+    };
+    context.print(&json!({"stopped": stopped, "purged": args.purge}), &text);
+    Ok(())
+}

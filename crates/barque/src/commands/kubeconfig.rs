@@ -1,0 +1,70 @@
+//! `barque kubeconfig`.
+
+use anyhow::{Result, bail};
+use barque_core::certs::{Claims, LEAF_LIFETIME};
+use barque_core::names::{API_TLS_NAME, Endpoint, San};
+use barque_core::node::loopback;
+use barque_core::{Invalid, yaml};
+use barque_pki::issue;
+use barque_plan::certificates::{self, ADMIN_GROUP, ADMIN_USER};
+use barque_plan::kubeconfig::{self, Credentials};
+use jiff::{SignedDuration, Timestamp};
+
+use crate::context::Context;
+use crate::{options, ui};
+
+#[derive(clap::Args)]
+#[command(after_help = "Kubernetes cannot revoke a certificate, so give other people a short --ttl.")]
+pub struct Args {
+    /// Accepted because kubeadm spells this command `kubeconfig user`
+    #[arg(hide = true, value_parser = ["user"])]
+    kubeadm_word: Option<String>,
+    /// The address to put in it [default: the cluster's endpoint, else this master]
+    #[arg(long, value_name = "URL")]
+    server: Option<Endpoint>,
+    /// Make it for this user, who has only the rights that you grant [default: an administrator]
+    #[arg(long, alias = "client-name", value_name = "NAME", value_parser = clap::builder::NonEmptyStringValueParser::new())]
+    user: Option<String>,
+    /// A group of that user; may be repeated
+    #[arg(long = "group", alias = "org", value_name = "NAME", value_delimiter = ',', requires = "user", value_parser = clap::builder::NonEmptyStringValueParser::new())]
+    groups: Vec<String>,
+    /// How long it works [default: 365d]
+    #[arg(long, alias = "validity-period", value_name = "TIME", value_parser = options::duration)]
+    ttl: Option<SignedDuration>,
+}
+
+fn covers(name: &San, host: &San) -> bool {
+    match (name, host) {
+        (San::Dns(name), San::Dns(host)) if name.starts_with("*.") => {
+            host.split_once('.').is_some_and(|(_, domain)| domain == &name[2..])
+        }
+        _ => name == host,
+    }
+}
+
+pub fn run(context: &Context, args: Args) -> Result<()> {
+    if args.ttl.is_some_and(|ttl| ttl.is_zero()) {
+        bail!(Invalid("a certificate cannot last for ever: give --ttl a length such as 30d".into()));
+    }
+    let records = context.required_master()?;
+    let (state, host, ca) = (&records.copy.state, records.host(), records.identity()?.cluster_ca);
+    let own = if host.is_local() { loopback(host.ports.balancer) } else { host.api() };
+    let server = args.server.or_else(|| state.spec.endpoint.clone()).unwrap_or_else(|| own.into());
+    let claims = match &args.user {
+        Some(user) => Claims { groups: args.groups, ..Claims::client(user, &[]) },
+        None => Claims::client(ADMIN_USER, &[ADMIN_GROUP]),
+    };
+    let leaf =
+        issue::fresh_leaf(&ca, &claims, state.spec.key_algorithm, Timestamp::now(), args.ttl.unwrap_or(LEAF_LIFETIME))?;
+    let mut config =
+        kubeconfig::for_user(&state.name, &server, &ca.trusted, &claims.common_name, &Credentials::Embedded(&leaf));
+    if !certificates::api_names(state).iter().any(|name| covers(name, &server.host)) {
+        config["clusters"][0]["cluster"]["tls-server-name"] = API_TLS_NAME.into();
+        ui::warn(&format!(
+            "{0} is not in the API certificates, so this kubeconfig sets tls-server-name. For clients that lack that, run `barque san add {0}`",
+            server.host
+        ));
+    }
+    context.print(&config, &yaml::to_string(&config));
+    Ok(())
+}

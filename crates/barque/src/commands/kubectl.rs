@@ -1,0 +1,51 @@
+//! `barque kubectl`.
+
+use std::ffi::OsString;
+use std::os::unix::process::CommandExt;
+
+use anyhow::{Context as _, Result, bail};
+use barque_artifacts::{EtcdWanted, Program, Shelf, Wanted, default_kubernetes};
+
+use crate::context::{Context, is_listening};
+use crate::ui;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Passed to kubectl unchanged
+    #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
+    arguments: Vec<OsString>,
+}
+
+pub async fn run(context: &Context, args: Args) -> Result<()> {
+    let names_its_own = args
+        .arguments
+        .iter()
+        .take_while(|word| *word != "--")
+        .any(|word| word.to_string_lossy().starts_with("--kubeconfig"));
+    // Without a cluster of ours, kubectl would act on whichever cluster the shell points at.
+    let master = if names_its_own || context.kubeconfig().is_some() {
+        context.local_master()?
+    } else {
+        Some(context.required_master()?)
+    };
+    let mut shelf = match &master {
+        Some(records) => records.shelf(),
+        None => {
+            Shelf::new(context.user_programs()?, Wanted { kubernetes: default_kubernetes(), etcd: EtcdWanted::Any })
+        }
+    };
+    shelf.settings = context.programs_over(shelf.settings)?;
+    let kubectl = shelf.get(Program::Kubectl, &ui::Downloads::default()).await?.path;
+
+    let mut command = std::process::Command::new(&kubectl);
+    command.args(&args.arguments).envs(context.kubeconfig().map(|path| ("KUBECONFIG", path)));
+    if let Some(records) = master.filter(|_| !names_its_own) {
+        if !is_listening(records.host().ports.balancer) {
+            bail!("the cluster is not running on this machine. {}", context.start_hint(&records));
+        }
+        command
+            .env("KUBECONFIG", records.layout.kubeconfig("admin"))
+            .env("KUBECACHEDIR", context.layout.kubectl_cache());
+    }
+    Err(command.exec()).with_context(|| format!("cannot run {}", kubectl.display()))
+}

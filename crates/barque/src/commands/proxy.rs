@@ -1,0 +1,70 @@
+//! `barque proxy`.
+
+use std::net::SocketAddr;
+use std::path::PathBuf;
+
+use anyhow::{Context as _, Result};
+use barque_agent::proxy;
+use barque_core::Invalid;
+use barque_core::backends::Backends;
+use tokio::net::TcpListener;
+
+use crate::context::{Context, persist};
+use crate::ui;
+
+#[derive(clap::Args)]
+#[command(
+    after_help = "It learns the masters from the cluster and saves the list, so it also starts while the\nkubeconfig's own server is down. It passes TLS through, and adds no credentials."
+)]
+pub struct Args {
+    /// Where to listen
+    #[arg(long, value_name = "IP:PORT", default_value = "127.0.0.1:7443", value_parser = listen_address)]
+    listen: SocketAddr,
+    /// Follow this list, as the agent's own balancer does
+    #[arg(long, hide = true)]
+    backends: Option<PathBuf>,
+}
+
+fn listen_address(text: &str) -> Result<SocketAddr, Invalid> {
+    let numeric = match text.rsplit_once(':') {
+        Some(("", port)) => format!("0.0.0.0:{port}"),
+        Some(("localhost", port)) => format!("127.0.0.1:{port}"),
+        _ => text.to_owned(),
+    };
+    numeric.parse().map_err(|_| Invalid("write an address of this machine and a port, such as 127.0.0.1:7443".into()))
+}
+
+pub async fn run(context: &Context, args: Args) -> Result<()> {
+    ui::log_to(std::io::stderr);
+    barque_host::process::raise_file_limit();
+    let listen = async || {
+        TcpListener::bind(args.listen)
+            .await
+            .with_context(|| format!("cannot listen on {} (choose another with --listen)", args.listen))
+    };
+    if let Some(path) = &args.backends {
+        match proxy::serve_file(listen().await?, path).await? {}
+    }
+    let api = context.api().await?;
+    let ca = api.ca().ok_or_else(|| {
+        Invalid(
+            "the kubeconfig names no certificate authority, so the masters cannot be told from other servers".into(),
+        )
+    })?;
+    // By server too: clusters that imported the same CA must not share a list.
+    let path = context
+        .layout
+        .proxy_lists()
+        .join(format!("{}.json", &barque_pki::sha256_hex(format!("{ca}{}", api.server()).as_bytes())[..16]));
+    let servers = match (proxy::servers_of(&api).await, proxy::saved(&path)) {
+        (Ok(servers), _) => servers,
+        (Err(error), Some(saved)) => {
+            ui::warn(&format!("{error}; starting from the saved list"));
+            saved.servers
+        }
+        (Err(_), None) => persist(async || proxy::servers_of(&api).await).await?,
+    };
+    let listener = listen().await?;
+    ui::say(&format!("Listening on {0}. Use it with `kubectl --server https://{0}`", listener.local_addr()?));
+    match proxy::serve_cluster(listener, &api, Backends { ca, servers }, &path).await? {}
+}

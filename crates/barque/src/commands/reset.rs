@@ -1,0 +1,113 @@
+//! `barque reset`.
+
+use std::path::PathBuf;
+
+use anyhow::{Result, bail};
+use barque_agent::control;
+use barque_agent::records::Records;
+use barque_core::layout::Layout;
+use barque_host::{files, systemd};
+use barque_plan::membership::Unsafe;
+use serde_json::json;
+
+use crate::commands::node;
+use crate::context::Context;
+use crate::{enrol, ui};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// The same as --yes, as kubeadm spells it
+    #[arg(short, long)]
+    force: bool,
+    /// Say what would be deleted, but change nothing
+    #[arg(long)]
+    dry_run: bool,
+}
+
+/// Deletes these paths, and the data folder too if that leaves it empty.
+pub fn delete(paths: impl IntoIterator<Item = PathBuf>, layout: &Layout) -> Result<()> {
+    for path in paths {
+        for mount in files::remove_tree(&path)? {
+            ui::warn(&format!("{} is a mount point, so it was left as it is", mount.display()));
+        }
+    }
+    // It fails if the folder holds anything of anyone else's, which then stays.
+    let _ = std::fs::remove_dir(layout.root());
+    Ok(())
+}
+
+pub async fn run(context: &Context, args: Args) -> Result<()> {
+    let layout = &context.layout;
+    // Damaged records are a reason to reset, not an obstacle.
+    let records = if context.up_layouts()?.is_empty() {
+        Records::load(layout).unwrap_or_default()
+    } else {
+        context.own_node()?
+    };
+    let has_unit = systemd::unit_is_for(layout.root()) == Some(true);
+    let present: Vec<PathBuf> = layout.contents().into_iter().filter(|path| path.symlink_metadata().is_ok()).collect();
+    let folder = layout.root().display();
+    // Names such as `logs` and `config` prove nothing: --data-dir may have been mistyped.
+    let marks = [
+        layout.node_record(),
+        layout.state_copy(),
+        layout.etcd_data().join("member"),
+        layout.backends(),
+        layout.programs().join("official"),
+        layout.programs().join("conda-forge"),
+    ];
+    if !has_unit && !marks.iter().any(|mark| mark.exists()) {
+        context.print(&json!({"deleted": []}), &format!("{folder} holds no node, so there is nothing to reset."));
+        return Ok(());
+    }
+    if args.dry_run {
+        let lines: String = present.iter().map(|path| format!("  {}\n", path.display())).collect();
+        context.print(
+            &json!({"dryRun": true, "deleted": present}),
+            &format!("barque would leave the cluster, stop its processes and delete:\n{lines}Nothing was changed."),
+        );
+        return Ok(());
+    }
+    let is_last = records
+        .as_ref()
+        .is_some_and(|records| records.copy.state.active().all(|master| master.id == records.host().id));
+    let loss = if is_last {
+        "This is the only master: the cluster and everything stored in it will be gone."
+    } else {
+        "This takes the host out of its cluster."
+    };
+    ui::confirm(&format!("{loss} barque's data in {folder} is deleted."), args.force || context.agreed())?;
+
+    let _lock = enrol::lock(layout)?;
+    if let Some(records) = records.as_ref().filter(|_| !is_last) {
+        leave(records).await?;
+    }
+    if has_unit {
+        systemd::stop_and_remove().await?;
+    }
+    control::stop(std::slice::from_ref(layout)).await?;
+    delete(layout.contents(), layout)?;
+    if let Some(cert_dir) = records.and_then(|records| records.node.cert_dir).filter(|folder| folder.exists()) {
+        ui::warn(&format!("{} is your folder, so it was left. It still holds the cluster's keys", cert_dir.display()));
+    }
+    context.print(&json!({"deleted": present}), "This host is clean. `barque init` or `barque join` can use it again.");
+    Ok(())
+}
+
+async fn leave(records: &Records) -> Result<()> {
+    let host = records.host();
+    if records.copy.state.master(&host.id).is_none() {
+        return Ok(());
+    }
+    match node::remove_master(records, &host.id).await {
+        Err(error) if matches!(error.downcast_ref(), Some(Unsafe::Quorum(_))) => {
+            bail!("this master cannot leave: {error}")
+        }
+        Err(error) => ui::warn(&format!(
+            "could not leave the cluster ({error}). If it still exists, run `barque node remove {}` on another master",
+            host.name
+        )),
+        Ok(()) => ui::say(&format!("{} has left the cluster", host.name)),
+    }
+    Ok(())
+}

@@ -1,0 +1,249 @@
+//! `barque token`.
+
+use std::time::Duration;
+
+use anyhow::{Context as _, Result, bail};
+use barque_cluster::api::Api;
+use barque_cluster::discovery::{CLUSTER_INFO, ClusterInfo};
+use barque_cluster::wait::{self, Attempt};
+use barque_core::Invalid;
+use barque_core::names::Endpoint;
+use barque_core::token::{BootstrapToken, CaPin, OpeningKey, TokenId};
+use barque_pki::{inspect, jws, random, seal};
+use barque_plan::tokens::{self, MASTER_GROUP, NODE_GROUP, Ticket, Token};
+use jiff::{SignedDuration, Timestamp};
+use serde_json::{Value, json};
+
+use crate::context::{Context, cluster_record, persist};
+use crate::options::{self, confidential};
+use crate::{shell, ui};
+
+#[derive(clap::Subcommand)]
+pub enum Command {
+    /// Create a token and print it
+    Create(CreateArgs),
+    /// List the tokens
+    List,
+    /// Delete tokens, so that nobody can join with them any more
+    Delete {
+        /// Tokens, or just their ids
+        #[arg(required = true, value_name = "TOKEN", value_parser = confidential::<TokenId>())]
+        ids: Vec<TokenId>,
+    },
+    /// Print a random token, without a cluster
+    Generate,
+}
+
+#[derive(clap::Args)]
+pub struct CreateArgs {
+    /// The token to create [default: generated]
+    #[arg(value_parser = confidential::<BootstrapToken>())]
+    token: Option<BootstrapToken>,
+    /// Let it admit masters, and print their join command
+    #[arg(long)]
+    control_plane: bool,
+    /// Use this key of 64 hex digits for the masters, not a generated one
+    #[arg(long, value_name = "KEY", value_parser = confidential::<OpeningKey>())]
+    certificate_key: Option<OpeningKey>,
+    /// Print the whole join command, not just the token
+    #[arg(long)]
+    print_join_command: bool,
+    /// How long it lasts; 0 is for ever [default: 24h, or 2h with --control-plane]
+    #[arg(long, value_name = "TIME", value_parser = options::duration)]
+    ttl: Option<SignedDuration>,
+    /// A note for `token list`
+    #[arg(long, value_name = "TEXT")]
+    description: Option<String>,
+}
+
+pub struct Request {
+    pub token: Option<BootstrapToken>,
+    pub ttl: Option<SignedDuration>,
+    pub description: String,
+    /// Present for a token that admits masters.
+    pub certificate_key: Option<OpeningKey>,
+}
+
+/// Everything that a host needs in order to join.
+pub struct Invitation {
+    server: Endpoint,
+    token: Token,
+    pins: Vec<CaPin>,
+    certificate_key: Option<OpeningKey>,
+}
+
+impl Invitation {
+    pub fn command(&self) -> String {
+        let pins: String = self.pins.iter().map(|pin| format!(" --discovery-token-ca-cert-hash {pin}")).collect();
+        let as_master =
+            self.certificate_key.as_ref().map(|key| format!(" --control-plane --certificate-key {}", key.expose()));
+        format!(
+            "barque join {} --token {}{pins}{}",
+            shell::quote(&self.server.to_string()),
+            self.token.token.expose(),
+            as_master.unwrap_or_default()
+        )
+    }
+
+    pub fn validity(&self) -> String {
+        self.token.expires.map_or("at any time".into(), |time| format!("before {}", time.strftime("%F %H:%M UTC")))
+    }
+
+    pub fn json(&self) -> Value {
+        json!({
+            "token": self.token.token.expose(),
+            "expires": self.token.expires,
+            "server": self.server,
+            "caCertHashes": self.pins,
+            "certificateKey": self.certificate_key,
+            "joinCommand": self.command(),
+        })
+    }
+}
+
+pub async fn run(context: &Context, command: Command) -> Result<()> {
+    match command {
+        Command::Create(args) => {
+            let certificate_key = args.certificate_key.or_else(|| args.control_plane.then(random::opening_key));
+            let (api, for_masters) = (context.api().await?, certificate_key.is_some());
+            if for_masters {
+                cluster_record(&api).await?;
+            }
+            let invitation = create(
+                &api,
+                Request {
+                    token: args.token,
+                    ttl: args.ttl,
+                    description: args.description.unwrap_or_default(),
+                    certificate_key,
+                },
+            )
+            .await?;
+            context.print(
+                &invitation.json(),
+                &if args.print_join_command || for_masters {
+                    invitation.command()
+                } else {
+                    invitation.token.token.expose()
+                },
+            );
+        }
+        Command::List => list(context).await?,
+        Command::Delete { ids } => delete(context, &ids).await?,
+        Command::Generate => {
+            let token = random::token().expose();
+            context.print(&json!({"token": token}), &token);
+        }
+    }
+    Ok(())
+}
+
+/// Returns once the token works. Creating the same token again renews it.
+pub async fn create(api: &Api, request: Request) -> Result<Invitation> {
+    let for_masters = request.certificate_key.is_some();
+    let ttl = request.ttl.unwrap_or(SignedDuration::from_hours(if for_masters { 2 } else { 24 }));
+    let token = Token {
+        token: request.token.unwrap_or_else(random::token),
+        expires: (!ttl.is_zero())
+            .then(|| Timestamp::from_second((Timestamp::now() + ttl).as_second() + 1))
+            .transpose()?,
+        description: request.description,
+        usages: vec!["authentication".into(), "signing".into()],
+        groups: [NODE_GROUP].into_iter().chain(for_masters.then_some(MASTER_GROUP)).map(str::to_owned).collect(),
+    };
+    let id = &token.token.id;
+    let secret = persist(async || store(api, &token).await).await?;
+    if let Some(key) = &request.certificate_key {
+        for object in tokens::ticket_request(id, &secret, seal::sealing_key(key)) {
+            persist(async || Ok(api.apply(&object).await?)).await?;
+        }
+        wait::until(Duration::from_secs(30), async || {
+            let ticket = persist(async || Ok(api.get(&tokens::ticket_path(id)).await?)).await?;
+            let is_filled = ticket.as_ref().and_then(Ticket::from_secret).is_some_and(|ticket| ticket.sealed.is_some());
+            anyhow::Ok(if is_filled {
+                Attempt::Done(())
+            } else {
+                Attempt::NotYet("no master's agent has sealed the keys for the token; see `barque status`".into())
+            })
+        })
+        .await?;
+    }
+    let info = persist(async || sign_cluster_info(api, &token.token).await).await?;
+    let pins = inspect::pins(&info.ca)?.into_iter().map(|(pin, _)| pin).collect();
+    Ok(Invitation { server: info.server, token, pins, certificate_key: request.certificate_key })
+}
+
+async fn store(api: &Api, token: &Token) -> Result<Value> {
+    let (path, mut secret) = (tokens::token_path(&token.token.id), token.to_secret());
+    let Some(found) = api.get(&path).await? else { return Ok(api.create(&secret).await?) };
+    let admits_masters = |token: &Token| token.groups.iter().any(|group| group == MASTER_GROUP);
+    if !Token::from_secret(&found)
+        .is_some_and(|found| found.token == token.token && admits_masters(&found) <= admits_masters(token))
+    {
+        bail!(Invalid(format!(
+            "a different token with the id {0} exists. Delete it first, with `barque token delete {0}`",
+            token.token.id
+        )));
+    }
+    secret["metadata"] = found["metadata"].clone();
+    Ok(api.replace(&path, &secret).await?)
+}
+
+/// The controller-manager would sign too, but it may be between leaders for many seconds.
+async fn sign_cluster_info(api: &Api, token: &BootstrapToken) -> Result<ClusterInfo> {
+    let mut map = api
+        .get(CLUSTER_INFO)
+        .await?
+        .context("the cluster has no cluster-info in kube-public, so no host can discover it")?;
+    let text = map["data"]["kubeconfig"].as_str().unwrap_or_default().to_owned();
+    let info = ClusterInfo::parse(&text)?;
+    map["data"][tokens::signature_key(&token.id)] = jws::sign(token, &text).into();
+    api.replace(CLUSTER_INFO, &map).await?;
+    Ok(info)
+}
+
+async fn list(context: &Context) -> Result<()> {
+    let api = context.api().await?;
+    let secrets =
+        persist(async || Ok(api.list(&format!("{}?{}", tokens::SECRETS, tokens::TOKEN_SELECTOR)).await?)).await?;
+    let found: Vec<Token> = secrets.iter().filter_map(Token::from_secret).collect();
+    let row = |token: &Token| {
+        let or_none =
+            |text: String| if text.is_empty() { "<none>".into() } else { text.replace(char::is_control, " ") };
+        let (ttl, expires) =
+            match token.expires.map(|time| (time.duration_since(Timestamp::now()), format!("{time:.0}"))) {
+                None => ("<forever>".into(), "<never>".into()),
+                Some((left, time)) if left.is_negative() => ("<invalid>".into(), time),
+                Some((left, time)) => (ui::rough(left), time),
+            };
+        vec![
+            token.token.expose(),
+            ttl,
+            expires,
+            or_none(token.usages.join(",")),
+            or_none(token.description.clone()),
+            or_none(token.groups.join(",")),
+        ]
+    };
+    let entry = |token: &Token| json!({"token": token.token.expose(), "expires": token.expires, "usages": token.usages, "description": token.description, "groups": token.groups});
+    let table = ui::table(&["TOKEN", "TTL", "EXPIRES", "USAGES", "DESCRIPTION", "EXTRA GROUPS"], found.iter().map(row));
+    context.print(&json!({"tokens": found.iter().map(entry).collect::<Vec<_>>()}), &table);
+    Ok(())
+}
+
+async fn delete(context: &Context, ids: &[TokenId]) -> Result<()> {
+    let api = context.api().await?;
+    let mut unknown = Vec::new();
+    for id in ids {
+        // The garbage collector would get to the ticket too, but it holds the keys.
+        persist(async || Ok(api.delete(&tokens::ticket_path(id)).await?)).await?;
+        if !persist(async || Ok(api.delete(&tokens::token_path(id)).await?)).await? {
+            unknown.push(id);
+        }
+    }
+    if !unknown.is_empty() {
+        bail!("there is no token {}; `barque token list` shows those that exist", barque_core::list(unknown));
+    }
+    context.print(&json!({"deleted": ids}), &format!("Deleted {}.", barque_core::list(ids)));
+    Ok(())
+}

@@ -1,0 +1,159 @@
+//! `barque up`: several masters on this machine's loopback.
+
+use std::net::{IpAddr, Ipv4Addr};
+use std::time::Instant;
+
+use anyhow::{Context as _, Result, bail};
+use barque_agent::control;
+use barque_agent::records::Records;
+use barque_artifacts::{EtcdWanted, Shelf, Wanted};
+use barque_core::Invalid;
+use barque_core::layout::Layout;
+use barque_core::node::{NodeRecord, Ports, loopback};
+use barque_core::sources::ProgramSettings;
+use barque_core::version::Version;
+use barque_host::{facts, files};
+use barque_pki::identity::{self, Existing};
+use barque_plan::enrol::Launcher;
+use serde_json::json;
+
+use crate::context::Context;
+use crate::enrol::{self, Enrolment};
+use crate::{options, shell, this_host, ui};
+
+const LOOPBACK: IpAddr = IpAddr::V4(Ipv4Addr::LOCALHOST);
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// How many masters to run [default: 3]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u8).range(1..=7))]
+    masters: Option<u8>,
+    /// The version of Kubernetes [default: the one in --bin-dir, else barque's own default]
+    #[arg(long, value_name = "VERSION")]
+    kubernetes_version: Option<Version>,
+    /// Print the plan, but change nothing
+    #[arg(long)]
+    dry_run: bool,
+}
+
+pub async fn run(context: &Context, args: Args) -> Result<()> {
+    if Records::load(&context.layout)?.is_some() {
+        bail!(Invalid(format!(
+            "{} belongs to this host's own node. Choose another --data-dir",
+            context.layout.root().display()
+        )));
+    }
+    let load = |layout: &Layout| {
+        Records::load(layout)?.with_context(|| {
+            format!(
+                "{} has lost its records. Start over with `{}`",
+                layout.root().display(),
+                context.command("down --purge")
+            )
+        })
+    };
+    let existing = context.up_layouts()?.iter().map(load).collect::<Result<Vec<_>>>()?;
+    let enrolment = if existing.is_empty() { found(context, &args).await? } else { resume(context, &args, &existing)? };
+    let count = enrolment.layouts.len();
+    let subject = format!(
+        "{count} master{} of Kubernetes {}",
+        if count == 1 { "" } else { "s" },
+        enrolment.shelf.wanted.kubernetes
+    );
+    if args.dry_run {
+        enrolment.print_plan(context, &format!("run {subject} in {}", context.layout.root().display()));
+        return Ok(());
+    }
+    let began = Instant::now();
+    ui::say(&format!(
+        "{} {subject} in {}",
+        if existing.is_empty() { "Starting" } else { "Resuming" },
+        context.layout.root().display()
+    ));
+    enrolment.execute(context).await?;
+
+    let first = context.required_master()?;
+    let kubeconfig = first.layout.kubeconfig("admin");
+    let text = format!(
+        "The control plane is ready, after {:.1} s. It has no nodes, so it runs no pods.\n\nNext:\n  {}\n  {}\n  {}\n\nFor other tools (your ~/.kube/config is untouched):\n  export KUBECONFIG={}",
+        began.elapsed().as_secs_f32(),
+        context.command("kubectl create namespace demo"),
+        context.command("status"),
+        context.command("down"),
+        shell::quote_path(&kubeconfig)
+    );
+    let server = format!("https://{}", loopback(first.host().ports.balancer));
+    context.print(&json!({"masters": count, "version": first.copy.state.spec.version, "server": server, "kubeconfig": kubeconfig, "resumed": !existing.is_empty()}), &text);
+    Ok(())
+}
+
+fn resume<'a>(context: &Context, args: &Args, existing: &[Records]) -> Result<Enrolment<'a>> {
+    let version = existing[0].copy.state.spec.version;
+    if args.masters.is_some_and(|count| usize::from(count) != existing.len())
+        || args.kubernetes_version.is_some_and(|asked| asked != version)
+    {
+        bail!(Invalid(format!(
+            "{} holds a cluster with {} masters of Kubernetes {version}. Run `up` without flags to resume it, delete it with `{}`, or choose another --data-dir",
+            context.layout.root().display(),
+            existing.len(),
+            context.command("down --purge")
+        )));
+    }
+    let is_stopped = |records: &&Records| {
+        !control::agent_runs(&records.layout) && control::running_components(&records.layout).is_empty()
+    };
+    for records in existing.iter().filter(is_stopped) {
+        if let Some((port, purpose)) =
+            records.host().ports.with_purposes().into_iter().find(|(port, _)| facts::is_port_busy(loopback(*port)))
+        {
+            bail!(
+                "{} needs port {port} for {purpose}, and another program has it. Stop the one that `ss -ltnp sport = :{port}` shows",
+                records.host().name
+            );
+        }
+    }
+    Enrolment::resuming(context, existing, Launcher::Detached)
+}
+
+async fn found<'a>(context: &'a Context, args: &Args) -> Result<Enrolment<'a>> {
+    let programs = context.user_programs()?;
+    let kubernetes = enrol::kubernetes_version(args.kubernetes_version, &programs).await?;
+    let names: Vec<String> = (1..=args.masters.unwrap_or(3)).map(|number| format!("m{number}")).collect();
+    Ok(Enrolment {
+        layouts: names.iter().map(|name| Layout::new(context.layout.local_masters().join(name))).collect(),
+        shelf: Shelf::new(programs.clone(), Wanted { kubernetes, etcd: EtcdWanted::Any }),
+        launcher: Launcher::Detached,
+        writer: Some(Box::new(move |etcd| {
+            write_masters(&context.layout, &local_nodes(&names, &programs)?, kubernetes, etcd)
+        })),
+    })
+}
+
+fn local_nodes(names: &[String], programs: &ProgramSettings) -> Result<Vec<NodeRecord>> {
+    let listeners = facts::free_ports(6 * names.len(), u64::from_str_radix(&barque_pki::random::id().0, 16)?)?;
+    let ports = listeners.iter().map(|listener| Ok(listener.local_addr()?.port())).collect::<Result<Vec<u16>>>()?;
+    let node =
+        |(name, &[balancer, api, etcd_client, etcd_peer, controller_manager, scheduler]): (&String, &[u16; 6])| {
+            Ok(this_host::new_node(
+                name.parse()?,
+                LOOPBACK,
+                Ports { api, etcd_client, etcd_peer, controller_manager, scheduler, balancer },
+                programs.clone(),
+            ))
+        };
+    names.iter().zip(ports.as_chunks().0).map(node).collect()
+}
+
+/// All masters appear in one rename, because each one's state lists the others' keys.
+fn write_masters(root: &Layout, nodes: &[NodeRecord], kubernetes: Version, etcd: Version) -> Result<()> {
+    let spec = options::default_spec(kubernetes, LOOPBACK);
+    let keys = identity::complete(Existing::default(), spec.key_algorithm, jiff::Timestamp::now())?;
+    let staging = root.run().join("masters");
+    files::remove_tree(&staging)?;
+    files::create_dir(&staging)?;
+    for (node, copy) in nodes.iter().zip(enrol::founding_copies("barque".parse()?, spec, etcd, &keys, nodes)?) {
+        Records::new(&Layout::new(staging.join(node.host.name.as_str())), node.clone(), copy).write()?;
+    }
+    std::fs::rename(&staging, root.local_masters())
+        .with_context(|| format!("cannot create {}", root.local_masters().display()))
+}

@@ -1,0 +1,255 @@
+//! What every command is given: the data folder, the output format, and a way to the cluster.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::{Context as _, Result, bail};
+use barque_agent::records::{Records, passing_certificate};
+use barque_cluster::api::{self, Api, Login};
+use barque_cluster::wait::{self, Attempt};
+use barque_core::Invalid;
+use barque_core::layout::Layout;
+use barque_core::node::loopback;
+use barque_core::report::ClusterStatus;
+use barque_core::sources::{ProgramSettings, Sources};
+use barque_host::{facts, files};
+use barque_plan::record;
+use serde_json::Value;
+
+use crate::options::{absolute, confidential};
+use crate::{shell, ui};
+
+/// Longer than an election in etcd, or a balancer's move to another master.
+const PATIENCE: Duration = Duration::from_secs(15);
+
+#[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
+enum Output {
+    Text,
+    Json,
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Common options")]
+pub struct Globals {
+    /// Where this node's data is [default: /var/lib/barque for root, else ~/.local/share/barque]
+    #[arg(long, global = true, env = "BARQUE_DATA_DIR", value_name = "DIR", value_parser = absolute)]
+    data_dir: Option<PathBuf>,
+    /// A folder of programs to use before any download
+    #[arg(long, global = true, env = "BARQUE_BIN_DIR", value_name = "DIR", value_parser = absolute)]
+    bin_dir: Option<PathBuf>,
+    /// Where downloads are kept
+    #[arg(long, global = true, env = "BARQUE_CACHE_DIR", value_name = "DIR", value_parser = absolute, hide_short_help = true)]
+    cache_dir: Option<PathBuf>,
+    /// Where to download from, in order: official[=MIRROR],conda-forge[=MIRROR]; or none
+    #[arg(long, global = true, env = "BARQUE_SOURCES", hide_env_values = true, value_name = "LIST", value_parser = confidential::<Sources>(), hide_short_help = true)]
+    sources: Option<Sources>,
+    /// Act on this kubeconfig's cluster, not on this machine's
+    #[arg(long, global = true, value_name = "FILE")]
+    kubeconfig: Option<PathBuf>,
+    /// The format of the result
+    #[arg(short, long, global = true, value_name = "FORMAT", default_value = "text")]
+    output: Output,
+    /// Answer yes to every question
+    #[arg(short, long, global = true)]
+    yes: bool,
+}
+
+pub struct Context {
+    pub layout: Layout,
+    globals: Globals,
+}
+
+/// A folder of the XDG specification, or for root the system's.
+fn standard_folder(variable: &str, in_home: &str, for_root: &str) -> Option<PathBuf> {
+    if facts::is_root() {
+        return Some(PathBuf::from(for_root).join("barque"));
+    }
+    let base = std::env::var_os(variable).map(PathBuf::from).filter(|path| path.is_absolute());
+    Some(base.or_else(|| Some(std::env::home_dir()?.join(in_home)))?.join("barque"))
+}
+
+fn default_data_dir() -> Option<PathBuf> {
+    absolute(standard_folder("XDG_DATA_HOME", ".local/share", "/var/lib")?.to_str()?).ok()
+}
+
+/// Repeats requests that failed for a passing reason, conflicts included.
+pub async fn persist<T>(mut request: impl AsyncFnMut() -> Result<T>) -> Result<T> {
+    wait::until(PATIENCE, async || match request().await {
+        Err(error) if error.downcast_ref().is_some_and(api::Error::is_transient) => {
+            Ok(Attempt::NotYet(error.to_string()))
+        }
+        outcome => outcome.map(Attempt::Done),
+    })
+    .await
+}
+
+/// The Cluster record that the masters keep, if they have written its status.
+pub async fn find_record(api: &Api) -> Result<Option<(Value, ClusterStatus)>> {
+    let records = api.list(record::COLLECTION).await?;
+    Ok(records.into_iter().find_map(|found| record::status(&found).map(|status| (found, status))))
+}
+
+pub async fn cluster_record(api: &Api) -> Result<(Value, ClusterStatus)> {
+    let found = persist(async || find_record(api).await).await?;
+    found.with_context(|| format!("the cluster at {} has no Cluster record, so barque does not run it", api.server()))
+}
+
+pub fn is_listening(port: u16) -> bool {
+    std::net::TcpStream::connect_timeout(&loopback(port), Duration::from_secs(1)).is_ok()
+}
+
+impl Context {
+    pub fn new(globals: Globals) -> Result<Self> {
+        let root = globals
+            .data_dir
+            .clone()
+            .or_else(default_data_dir)
+            .ok_or_else(|| Invalid("there is no home folder: pass --data-dir".into()))?;
+        for path in [Some(&root), globals.bin_dir.as_ref(), globals.cache_dir.as_ref()].into_iter().flatten() {
+            if path.to_str().is_none() || (path.exists() && !path.is_dir()) {
+                bail!(Invalid(format!("{} is not a folder with a name in UTF-8", path.display())));
+            }
+        }
+        Ok(Self { layout: Layout::new(root), globals })
+    }
+
+    pub fn agreed(&self) -> bool {
+        self.globals.yes
+    }
+
+    pub fn kubeconfig(&self) -> Option<&std::path::Path> {
+        self.globals.kubeconfig.as_deref()
+    }
+
+    /// Prints the result in the format that was asked for.
+    pub fn print(&self, json: &Value, text: &str) {
+        match self.globals.output {
+            Output::Json => ui::result(&format!("{json:#}")),
+            Output::Text => ui::result(text),
+        }
+    }
+
+    /// A barque command for this data folder that works when it is typed as printed.
+    pub fn command(&self, rest: &str) -> String {
+        let is_default =
+            std::env::var_os("BARQUE_DATA_DIR").is_none() && default_data_dir().as_deref() == Some(self.layout.root());
+        let folder =
+            if is_default { String::new() } else { format!(" --data-dir {}", shell::quote_path(self.layout.root())) };
+        format!("{}{folder} {rest}", shell::own_name())
+    }
+
+    /// For a real host, whose programs must not lie where a cache cleaner would take them.
+    pub fn node_programs(&self) -> Result<ProgramSettings> {
+        self.programs_over(ProgramSettings {
+            bin_dir: None,
+            cache_dir: self.layout.programs(),
+            sources: Sources::default(),
+        })
+    }
+
+    /// For `up` and `kubectl`, which share one cache between data folders.
+    pub fn user_programs(&self) -> Result<ProgramSettings> {
+        let cache_dir =
+            standard_folder("XDG_CACHE_HOME", ".cache", "/var/cache").filter(|path| path.to_str().is_some());
+        self.programs_over(ProgramSettings {
+            bin_dir: None,
+            cache_dir: cache_dir.unwrap_or_else(|| self.layout.programs()),
+            sources: Sources::default(),
+        })
+    }
+
+    /// `base`, with whatever was given on the command line.
+    pub fn programs_over(&self, base: ProgramSettings) -> Result<ProgramSettings> {
+        let globals = &self.globals;
+        if let Some(missing) = globals.bin_dir.as_ref().filter(|folder| !folder.is_dir()) {
+            bail!(Invalid(format!("--bin-dir {} does not exist", missing.display())));
+        }
+        Ok(ProgramSettings {
+            bin_dir: globals.bin_dir.clone().or(base.bin_dir),
+            cache_dir: globals.cache_dir.clone().unwrap_or(base.cache_dir),
+            sources: globals.sources.clone().unwrap_or(base.sources),
+        })
+    }
+
+    /// The data folders of the masters that `up` made here.
+    pub fn up_layouts(&self) -> Result<Vec<Layout>> {
+        Ok(files::list(&self.layout.local_masters())?
+            .into_iter()
+            .filter(|path| path.is_dir())
+            .map(Layout::new)
+            .collect())
+    }
+
+    /// This host's own node. Refuses a data folder that belongs to `up`.
+    pub fn own_node(&self) -> Result<Option<Records>> {
+        if !self.up_layouts()?.is_empty() {
+            bail!(Invalid(format!(
+                "{} holds a cluster made by `up`. Delete it with `{}`, or choose another --data-dir",
+                self.layout.root().display(),
+                self.command("down --purge")
+            )));
+        }
+        Records::load(&self.layout)
+    }
+
+    /// The masters on this machine; none if the user named a kubeconfig.
+    pub fn local_masters(&self) -> Result<Vec<Records>> {
+        if self.kubeconfig().is_some() {
+            return Ok(Vec::new());
+        }
+        let (loaded, failed): (Vec<_>, Vec<_>) = [vec![self.layout.clone()], self.up_layouts()?]
+            .concat()
+            .iter()
+            .filter_map(|layout| Records::load(layout).transpose())
+            .partition(Result::is_ok);
+        if loaded.is_empty() { failed } else { loaded }.into_iter().collect()
+    }
+
+    /// A master on this machine, preferably one that is up.
+    pub fn local_master(&self) -> Result<Option<Records>> {
+        Ok(self.local_masters()?.into_iter().min_by_key(|records| !is_listening(records.host().ports.balancer)))
+    }
+
+    /// For commands that need the cluster's keys.
+    pub fn required_master(&self) -> Result<Records> {
+        let absent = match self.kubeconfig() {
+            Some(_) => "this command needs the cluster's keys, which a kubeconfig does not give. Run it on a master, without --kubeconfig".into(),
+            None => format!("{} holds no cluster. Run this on a master (as root, if barque runs as root there), or start one with `barque up`", self.layout.root().display()),
+        };
+        Ok(self.local_master()?.ok_or(Invalid(absent))?)
+    }
+
+    pub fn start_hint(&self, records: &Records) -> String {
+        if records.host().is_local() {
+            format!("Start it with `{}`", self.command("up"))
+        } else if barque_host::systemd::unit_is_for(records.layout.root()) == Some(true) {
+            "Start it with `systemctl start barque`".into()
+        } else {
+            format!("Start it with `{}`", self.command("agent --detach"))
+        }
+    }
+
+    /// The cluster of `--kubeconfig`; else this machine's; else the one that kubectl would use.
+    pub async fn api(&self) -> Result<Api> {
+        let Some(records) = self.local_master()? else {
+            let api = Api::from_kubeconfig(self.kubeconfig()).await;
+            return api.map_err(|error| match self.kubeconfig() {
+                Some(_) => Invalid(error.to_string()).into(),
+                None => anyhow::anyhow!(
+                    "{} holds no cluster, and no kubeconfig names one ({error}). Run `barque up`, or pass --kubeconfig",
+                    self.layout.root().display()
+                ),
+            });
+        };
+        let ports = records.host().ports;
+        let port = [ports.balancer, ports.api].into_iter().find(|&port| is_listening(port));
+        let port =
+            port.with_context(|| format!("the cluster is not running on this machine. {}", self.start_hint(&records)))?;
+        let ca = records.identity()?.cluster_ca;
+        Ok(Api::direct(
+            &loopback(port).into(),
+            &ca.trusted,
+            &Login::Certificate(&passing_certificate(&ca, &["system:masters"])?),
+        )?)
+    }
+}

@@ -1,0 +1,248 @@
+//! The executor that `init`, `join` and `up` share.
+
+use std::time::Duration;
+
+use anyhow::{Context as _, Result, bail};
+use barque_agent::control;
+use barque_agent::records::Records;
+use barque_artifacts::{Program, Shelf, default_kubernetes, version_note};
+use barque_cluster::wait::{self, Attempt};
+use barque_core::identity::Identity;
+use barque_core::layout::Layout;
+use barque_core::names::Name;
+use barque_core::node::NodeRecord;
+use barque_core::report::Standing;
+use barque_core::sources::ProgramSettings;
+use barque_core::spec::ClusterSpec;
+use barque_core::state::{ClusterState, Master, Phase, StateCopy};
+use barque_core::version::Version;
+use barque_host::{files, logs, systemd};
+use barque_pki::{identity, random, seal};
+use barque_plan::enrol::{self, Launcher, Progress, Step};
+use barque_plan::status;
+use serde_json::json;
+
+use crate::context::{Context, find_record};
+use crate::ui::{self, Waiting};
+
+const DEADLINE: Duration = Duration::from_secs(900);
+const AGENT_DEADLINE: Duration = Duration::from_secs(30);
+/// First starts can collide once or twice; a component that keeps failing will not recover.
+const FAILURES: u32 = 4;
+
+/// Writes the records of new nodes, given the version of etcd that was found.
+type Writer<'a> = Box<dyn FnOnce(Version) -> Result<()> + 'a>;
+
+pub struct Enrolment<'a> {
+    pub layouts: Vec<Layout>,
+    pub shelf: Shelf,
+    pub launcher: Launcher,
+    /// Missing when an earlier run got that far.
+    pub writer: Option<Writer<'a>>,
+}
+
+/// The version that was asked for; else the one in the operator's folder; else the default.
+pub async fn kubernetes_version(asked: Option<Version>, programs: &ProgramSettings) -> Result<Version> {
+    let version = match (asked, &programs.bin_dir) {
+        (None, Some(bin_dir)) => Shelf::kubernetes_in(bin_dir).await,
+        _ => asked,
+    };
+    let version = version.unwrap_or_else(default_kubernetes);
+    version_note(version)?.inspect(|note| ui::warn(note));
+    Ok(version)
+}
+
+/// Each founder's copy of the state of a cluster that does not exist yet.
+pub fn founding_copies(
+    name: Name,
+    spec: ClusterSpec,
+    etcd_version: Version,
+    keys: &Identity,
+    nodes: &[NodeRecord],
+) -> Result<Vec<StateCopy>> {
+    let master = |node: &NodeRecord| {
+        Ok(Master { host: node.host.clone(), phase: Phase::Active, identity: seal::seal(keys, node.host.sealing_key)? })
+    };
+    let masters = nodes.iter().map(master).collect::<Result<_>>()?;
+    let state = ClusterState {
+        id: random::id(),
+        name,
+        epoch: 1,
+        generation: 0,
+        spec,
+        accepted: None,
+        etcd_version,
+        identity_digest: identity::digest(keys),
+        masters,
+        turn: None,
+    };
+    Ok(state
+        .masters
+        .iter()
+        .map(|master| StateCopy { state: state.clone(), identity: master.identity.clone(), has_joined: true })
+        .collect())
+}
+
+/// Keeps other commands that change this data folder out until it is dropped.
+pub fn lock(layout: &Layout) -> Result<files::Lock> {
+    files::create_dir(layout.root())?;
+    files::create_dir(&layout.run())?;
+    files::try_lock(&layout.run())?.with_context(|| {
+        format!("another barque command is changing {}. Wait for it to finish", layout.root().display())
+    })
+}
+
+impl<'a> Enrolment<'a> {
+    /// Carries on with nodes that exist. Program settings given now replace the stored ones.
+    pub fn resuming(context: &Context, nodes: &[Records], launcher: Launcher) -> Result<Self> {
+        let mut shelf = nodes.first().context("there is no node to resume")?.shelf();
+        shelf.settings = context.programs_over(shelf.settings)?;
+        Ok(Self {
+            layouts: nodes.iter().map(|records| records.layout.clone()).collect(),
+            shelf,
+            launcher,
+            writer: None,
+        })
+    }
+
+    fn steps(&self) -> Vec<Step> {
+        enrol::steps(
+            Progress { has_records: self.writer.is_none(), agent_runs: self.layouts.iter().all(control::agent_runs) },
+            self.launcher,
+        )
+    }
+
+    pub fn print_plan(&self, context: &Context, subject: &str) {
+        let steps: Vec<String> = self.steps().iter().map(ToString::to_string).collect();
+        let lines: String = (1..).zip(&steps).map(|(number, step)| format!("  {number}. {step}\n")).collect();
+        context.print(
+            &json!({"dryRun": true, "subject": subject, "steps": steps}),
+            &format!("The checks pass. To {subject}, barque would:\n{lines}Nothing was changed."),
+        );
+    }
+
+    pub async fn execute(mut self, context: &Context) -> Result<()> {
+        let _lock = lock(&context.layout)?;
+        let mut etcd_version = None;
+        for step in self.steps() {
+            match step {
+                Step::FetchPrograms => etcd_version = Some(self.fetch().await?),
+                Step::WriteRecords => {
+                    if self.layouts.iter().any(|layout| layout.node_record().exists()) {
+                        bail!(
+                            "another barque command has just set up {}. Run this one again",
+                            context.layout.root().display()
+                        );
+                    }
+                    if let Some((write, version)) = self.writer.take().zip(etcd_version) {
+                        write(version)?;
+                    }
+                }
+                Step::StartAgent(launcher) => self.start_agents(context, launcher).await?,
+                Step::AwaitReady => self.await_ready(context).await?,
+            }
+        }
+        Ok(())
+    }
+
+    async fn fetch(&self) -> Result<Version> {
+        let wanted = [Program::CONTROL_PLANE.as_slice(), &[Program::Kubectl]].concat();
+        let etcd = self.shelf.get_all(&wanted, &ui::Downloads::default()).await?[&Program::Etcd].version;
+        if etcd.series() < (3, 5) {
+            ui::warn(&format!(
+                "etcd {etcd} is old: it fails streaming lists and gets no fixes. It will do for trying barque out, not for production"
+            ));
+        } else if etcd.series() > (3, 5) {
+            ui::warn(&format!("etcd {etcd} is untested with barque, which is tested on 3.5"));
+        }
+        Ok(etcd)
+    }
+
+    async fn start_agents(&self, context: &Context, launcher: Launcher) -> Result<()> {
+        for layout in self.layouts.iter().filter(|layout| !control::agent_runs(layout)) {
+            if let Some(mut records) =
+                Records::load(layout)?.filter(|records| records.node.programs != self.shelf.settings)
+            {
+                records.node.programs = self.shelf.settings.clone();
+                records.write()?;
+            }
+            match launcher {
+                Launcher::Systemd => {
+                    systemd::install_and_start(&std::env::current_exe()?, layout.root()).await?;
+                    ui::say(&format!("Installed and started {}", systemd::UNIT));
+                }
+                Launcher::Detached => drop(control::start_detached(layout)?),
+            }
+            if launcher == Launcher::Detached && layout.root() == context.layout.root() {
+                let reason = if systemd::is_running() {
+                    "Only root can install a systemd unit"
+                } else {
+                    "systemd is not running here"
+                };
+                ui::say(&format!(
+                    "{reason}, so the agent was started detached. After a reboot, start it with `{}`",
+                    context.command("agent --detach")
+                ));
+            }
+        }
+        Ok(())
+    }
+
+    async fn await_ready(&self, context: &Context) -> Result<()> {
+        let (mut waiting, began) = (Waiting::new(), std::time::Instant::now());
+        let ready = wait::until(DEADLINE, async || {
+            let mut causes = Vec::new();
+            for layout in &self.layouts {
+                causes.extend(unready(context, layout, began.elapsed()).await?);
+            }
+            if let Some(cause) = causes.into_iter().next() {
+                return Ok(waiting.on(cause));
+            }
+            // The record is the last thing that the masters set up, and most commands need it.
+            anyhow::Ok(match async { find_record(&context.api().await?).await }.await {
+                Ok(Some(_)) => Attempt::Done(()),
+                Ok(None) => waiting.on("creating the Cluster record".into()),
+                Err(error) => waiting.on(error.to_string()),
+            })
+        });
+        ready.await
+    }
+}
+
+/// What this node still waits for. An error if waiting will not help.
+async fn unready(context: &Context, layout: &Layout, waited: Duration) -> Result<Option<String>> {
+    let (status, records) =
+        (control::status(layout).await, Records::load(layout)?.context("the node's record has gone")?);
+    let name = &records.host().name;
+    let status = match status {
+        Ok(status) => status,
+        Err(error) if waited < AGENT_DEADLINE || control::agent_runs(layout) => {
+            return Ok(Some(format!("{name}: starting the agent ({})", error.root_cause())));
+        }
+        Err(_) => bail!(
+            "the agent of {name} has stopped: {}",
+            logs::last_words(&layout.log("agent"), 0).unwrap_or_else(|| "it left no log".into())
+        ),
+    };
+    let fault = match status.standing {
+        Standing::Halted(reason) => bail!(reason),
+        Standing::Joining(progress) => return Ok(Some(format!("{name}: {progress}"))),
+        Standing::Member => status
+            .cluster
+            .masters
+            .iter()
+            .find(|master| master.name == *name)
+            .and_then(|master| status::fault(master, &status.cluster)),
+    };
+    if let Some((component, report)) =
+        status.report.components.iter().find(|(_, report)| report.failures >= FAILURES && !report.ready)
+    {
+        let node = if records.host().is_local() { format!(" --node {name}") } else { String::new() };
+        let logs = context.command(&format!("logs {component}{node}"));
+        bail!(
+            "{component} keeps failing on {name}: {}\nIts log: {logs}\nThe agent keeps trying; run this command again once the cause is mended",
+            report.detail.as_deref().unwrap_or_default()
+        );
+    }
+    Ok(fault.map(|fault| format!("{name}: {fault}")))
+}

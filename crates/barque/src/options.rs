@@ -1,0 +1,153 @@
+//! Flags that several commands share, and parsers for their values.
+
+use std::ffi::OsStr;
+use std::marker::PhantomData;
+use std::net::IpAddr;
+use std::path::PathBuf;
+use std::str::FromStr;
+
+use barque_core::Invalid;
+use barque_core::certs::KeyAlgorithm;
+use barque_core::names::{Endpoint, Name, San};
+use barque_core::network::Ranges;
+use barque_core::spec::{ApiServerSpec, ClusterSpec, NetworkSpec};
+use barque_core::version::Version;
+use clap::builder::TypedValueParser;
+use jiff::{SignedDuration, Span, SpanRelativeTo};
+
+/// What is particular to this host.
+#[derive(clap::Args)]
+#[command(next_help_heading = "This host")]
+pub struct HostOptions {
+    /// This node's name [default: the hostname, in lower case]
+    #[arg(long, value_name = "NAME")]
+    pub node_name: Option<Name>,
+    /// The address at which the others reach this host [default: detected]
+    #[arg(long = "apiserver-advertise-address", value_name = "IP")]
+    pub address: Option<IpAddr>,
+    /// The API server's port [default: 6443]
+    #[arg(long = "apiserver-bind-port", value_name = "PORT", value_parser = clap::value_parser!(u16).range(1..))]
+    pub api_port: Option<u16>,
+    /// The folder for certificates and keys [default: pki in the data folder]
+    #[arg(long, value_name = "DIR", value_parser = absolute)]
+    pub cert_dir: Option<PathBuf>,
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Checks")]
+pub struct CheckOptions {
+    /// Run the checks and print the plan, but change nothing
+    #[arg(long)]
+    pub dry_run: bool,
+    /// Turn these failed checks into warnings: ports, address, clock, disk, existing-cluster, all
+    #[arg(long = "ignore-preflight-errors", value_name = "CHECKS", value_delimiter = ',')]
+    pub ignored: Vec<String>,
+}
+
+/// What all masters share.
+#[derive(clap::Args)]
+#[command(next_help_heading = "The cluster")]
+pub struct ClusterOptions {
+    /// A name or address that leads to all masters, such as your own load balancer's
+    #[arg(long = "control-plane-endpoint", value_name = "HOST[:PORT]")]
+    pub endpoint: Option<Endpoint>,
+    /// Further names and addresses for every API certificate
+    #[arg(
+        long = "apiserver-cert-extra-sans",
+        visible_alias = "cert-altnames",
+        value_name = "NAMES",
+        value_delimiter = ','
+    )]
+    pub extra_names: Vec<San>,
+    /// The pods' address range [default: 10.244.0.0/16]
+    #[arg(long = "pod-network-cidr", value_name = "RANGE")]
+    pub pods: Option<Ranges>,
+    /// The services' address range [default: 10.96.0.0/12]
+    #[arg(long = "service-cidr", value_name = "RANGE")]
+    pub services: Option<Ranges>,
+    /// The services' DNS domain [default: cluster.local]
+    #[arg(long = "service-dns-domain", value_name = "DOMAIN")]
+    pub dns_domain: Option<Name>,
+    /// ECDSA-P256, ECDSA-P384, RSA-2048, RSA-3072 or RSA-4096 [default: ECDSA-P256]
+    #[arg(long, value_name = "NAME")]
+    pub key_algorithm: Option<KeyAlgorithm>,
+}
+
+pub fn default_spec(version: Version, address: IpAddr) -> ClusterSpec {
+    ClusterSpec {
+        version,
+        endpoint: None,
+        network: NetworkSpec::default_for(address),
+        api_server: ApiServerSpec::default(),
+        key_algorithm: KeyAlgorithm::default(),
+    }
+}
+
+impl ClusterOptions {
+    /// `base`, with whatever was given on the command line.
+    pub fn over(&self, mut base: ClusterSpec) -> Result<ClusterSpec, Invalid> {
+        base.endpoint = self.endpoint.clone().or(base.endpoint);
+        base.api_server.cert_sans.extend(self.extra_names.iter().cloned());
+        base.network.pods = self.pods.unwrap_or(base.network.pods);
+        base.network.services = self.services.unwrap_or(base.network.services);
+        base.network.dns_domain = self.dns_domain.clone().unwrap_or(base.network.dns_domain);
+        base.key_algorithm = self.key_algorithm.unwrap_or(base.key_algorithm);
+        base.validate().map(|()| base)
+    }
+}
+
+/// Paths are stored, and used from other working folders.
+pub fn absolute(text: &str) -> std::io::Result<PathBuf> {
+    let path = std::path::absolute(text)?;
+    // Processes are recognised by their folder, so two spellings of it must come out the same.
+    let resolve = |existing: &std::path::Path| {
+        Some(existing.canonicalize().ok()?.components().chain(path.strip_prefix(existing).ok()?.components()).collect())
+    };
+    Ok(path.ancestors().find_map(resolve).unwrap_or_else(|| path.clone()))
+}
+
+/// As kubeadm writes them (`24h0m0s`, `0`), and days too (`30d`).
+pub fn duration(text: &str) -> Result<SignedDuration, Invalid> {
+    let span = if text == "0" { Ok(Span::new()) } else { text.parse::<Span>() };
+    let length = span.and_then(|span| span.to_duration(SpanRelativeTo::days_are_24_hours())).ok();
+    let century = SignedDuration::from_hours(100 * 365 * 24);
+    length
+        .filter(|length| !length.is_negative() && *length <= century)
+        .ok_or_else(|| Invalid("write a length of time such as 30m, 24h or 90d, of at most 100 years".into()))
+}
+
+/// Parses like `FromStr`, but an error does not repeat the value.
+#[derive(Clone)]
+pub struct Confidential<T>(PhantomData<T>);
+
+pub fn confidential<T>() -> Confidential<T> {
+    Confidential(PhantomData)
+}
+
+impl<T: FromStr<Err = Invalid> + Clone + Send + Sync + 'static> TypedValueParser for Confidential<T> {
+    type Value = T;
+
+    fn parse_ref(&self, command: &clap::Command, flag: Option<&clap::Arg>, value: &OsStr) -> Result<T, clap::Error> {
+        value.to_string_lossy().parse().map_err(|reason| {
+            let flag = flag.map(ToString::to_string).unwrap_or_default();
+            command
+                .clone()
+                .error(clap::error::ErrorKind::ValueValidation, format!("invalid value for '{flag}': {reason}"))
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn durations_take_kubeadms_forms() {
+        for (text, seconds) in [("0", 0), ("24h0m0s", 86_400), ("90m", 5400), ("2d", 172_800), ("1.5h", 5400)] {
+            assert_eq!(duration(text).unwrap().as_secs(), seconds);
+        }
+        for text in ["", "5", "-1h", "1y", "9999999h"] {
+            assert!(duration(text).is_err(), "{text}");
+        }
+    }
+}

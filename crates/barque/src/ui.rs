@@ -1,0 +1,156 @@
+//! The terminal: results on standard output, progress on standard error.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::io::{self, IsTerminal, Write};
+use std::sync::{LazyLock, Mutex, PoisonError};
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, bail};
+use barque_core::Invalid;
+use indicatif::{MultiProgress, ProgressBar, ProgressFinish, ProgressStyle};
+use jiff::SignedDuration;
+
+static BARS: LazyLock<MultiProgress> = LazyLock::new(MultiProgress::new);
+
+/// Exits quietly if the reader has gone, as after `| head`.
+pub fn result(text: &str) {
+    let mut out = io::stdout().lock();
+    match out.write_all(text.as_bytes()).and_then(|()| if text.ends_with('\n') { Ok(()) } else { out.write_all(b"\n") })
+    {
+        Ok(()) => {}
+        Err(cause) if cause.kind() == io::ErrorKind::BrokenPipe => std::process::exit(0),
+        Err(cause) => {
+            error(&format!("cannot write the result: {cause}"));
+            std::process::exit(1)
+        }
+    }
+}
+
+pub fn say(text: &str) {
+    // With standard error gone there is nobody left to tell.
+    let _ = BARS.suspend(|| writeln!(io::stderr(), "{text}"));
+}
+
+pub fn warn(text: &str) {
+    say(&format!("warning: {text}"));
+}
+
+pub fn error(text: &str) {
+    say(&format!("error: {text}"));
+}
+
+pub fn is_interactive() -> bool {
+    io::stdin().is_terminal() && io::stderr().is_terminal()
+}
+
+pub fn confirm(consequence: &str, already_agreed: bool) -> Result<()> {
+    if already_agreed {
+        return Ok(());
+    }
+    if !is_interactive() {
+        bail!(Invalid(format!("{consequence} There is no terminal to ask on: pass --yes to go ahead")));
+    }
+    write!(io::stderr(), "{consequence} Go ahead? [y/N] ")?;
+    let mut answer = String::new();
+    io::stdin().read_line(&mut answer)?;
+    if !matches!(answer.trim().to_lowercase().as_str(), "y" | "yes") {
+        bail!("nothing was changed");
+    }
+    Ok(())
+}
+
+pub fn table(header: &[&str], rows: impl IntoIterator<Item = Vec<String>>) -> String {
+    let mut table = comfy_table::Table::new();
+    table.load_style(comfy_table::presets::NOTHING).set_header(header).add_rows(rows);
+    table.column_iter_mut().for_each(|column| {
+        column.set_padding((0, 3));
+    });
+    table.trim_fmt()
+}
+
+/// In one unit, as kubectl shows ages.
+pub fn rough(length: SignedDuration) -> String {
+    let seconds = length.abs().as_secs();
+    let units = [(365 * 86_400, "y"), (86_400, "d"), (3600, "h"), (60, "m")];
+    let (size, unit) = units.into_iter().find(|(size, _)| seconds >= 2 * size).unwrap_or((1, "s"));
+    format!("{}{unit}", seconds / size)
+}
+
+fn style(template: &str) -> ProgressStyle {
+    ProgressStyle::with_template(template).unwrap_or_else(|_| ProgressStyle::default_bar()).progress_chars("=> ")
+}
+
+/// Says what is being waited for: on one changing line, or without a terminal, once for each cause.
+pub struct Waiting {
+    spinner: ProgressBar,
+    latest: (String, Instant),
+    said: BTreeSet<String>,
+}
+
+impl Waiting {
+    /// A cause that passes sooner is not worth a line in a log.
+    const WORTH_SAYING: Duration = Duration::from_secs(1);
+
+    pub fn new() -> Self {
+        let spinner = BARS.add(
+            ProgressBar::new_spinner().with_style(style("{spinner} {wide_msg}")).with_finish(ProgressFinish::AndClear),
+        );
+        spinner.enable_steady_tick(Duration::from_millis(100));
+        Self { spinner, latest: (String::new(), Instant::now()), said: BTreeSet::new() }
+    }
+
+    pub fn on<T>(&mut self, cause: String) -> barque_cluster::wait::Attempt<T> {
+        if self.latest.0 != cause {
+            self.latest = (cause.clone(), Instant::now());
+            self.spinner.set_message(cause.clone());
+        }
+        if BARS.is_hidden() && self.latest.1.elapsed() >= Self::WORTH_SAYING && self.said.insert(cause.clone()) {
+            say(&format!("  {cause}"));
+        }
+        barque_cluster::wait::Attempt::NotYet(cause)
+    }
+}
+
+/// A bar for each download.
+#[derive(Default)]
+pub struct Downloads(Mutex<BTreeMap<String, ProgressBar>>);
+
+impl barque_artifacts::Observer for Downloads {
+    fn progress(&self, package: &str, done: u64, total: Option<u64>) {
+        let mut bars = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let bar = bars.entry(package.into()).or_insert_with(|| {
+            if BARS.is_hidden() {
+                say(&format!("Downloading {package}"));
+            }
+            let bar =
+                ProgressBar::no_length().with_style(style("{msg:44} [{wide_bar}] {bytes:>10} of {total_bytes:10}"));
+            BARS.add(bar.with_message(package.to_owned()).with_finish(ProgressFinish::AndClear))
+        });
+        bar.set_length(total.unwrap_or(done));
+        bar.set_position(done);
+    }
+
+    fn finished(&self, package: &str, succeeded: bool) {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner).remove(package);
+        if succeeded {
+            say(&format!("Verified {package}"));
+        }
+    }
+
+    fn note(&self, text: &str) {
+        say(&format!("note: {text}"));
+    }
+}
+
+/// For the two commands that run without end. Libraries' own chatter is left out.
+pub fn log_to(writer: impl for<'a> tracing_subscriber::fmt::MakeWriter<'a> + Send + Sync + 'static) {
+    use tracing_subscriber::prelude::*;
+    let ours = tracing_subscriber::filter::Targets::new().with_target("barque", tracing::Level::INFO);
+    tracing_subscriber::fmt()
+        .with_target(false)
+        .log_internal_errors(false)
+        .with_writer(writer)
+        .finish()
+        .with(ours)
+        .init();
+}

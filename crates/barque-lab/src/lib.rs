@@ -1,1 +1,49 @@
+//! Throw-away Linux hosts on one machine, and clients for the clusters that tests build on them.
+//!
+//! A host has its own network, mount, PID, UTS, IPC and cgroup namespaces, over an overlay of
+//! this machine's root. Its network has no way out. This is test support, so it panics.
+#![expect(clippy::unwrap_used, clippy::disallowed_methods, clippy::print_stderr, reason = "test support")]
 
+pub mod boot;
+mod cgroups;
+mod client;
+mod command;
+mod host;
+mod kit;
+mod lab;
+mod writer;
+
+use std::time::{Duration, Instant};
+
+pub use client::Client;
+pub use command::{Outcome, Running};
+pub use host::Host;
+pub use kit::kit;
+pub use lab::{Init, Lab};
+pub use writer::{Tally, Writer};
+
+const PATIENCE: Duration = Duration::from_secs(120);
+
+/// Waits until `check` succeeds, and fails with its last complaint.
+#[track_caller]
+pub fn until<T>(what: &str, mut check: impl FnMut() -> anyhow::Result<T>) -> T {
+    let began = Instant::now();
+    loop {
+        match check() {
+            Ok(value) => return value,
+            Err(error) if began.elapsed() > PATIENCE => panic!("gave up waiting until {what}: {error:#}"),
+            Err(_) => {
+                std::thread::sleep((began.elapsed() / 20).clamp(Duration::from_millis(20), Duration::from_millis(500)))
+            }
+        }
+    }
+}
+
+/// Runs one named part of a test, and prints how long it took.
+pub fn step<T>(name: &str, part: impl FnOnce() -> T) -> T {
+    let began = Instant::now();
+    eprintln!("> {name}");
+    let value = part();
+    eprintln!("< {name}: {:.2} s", began.elapsed().as_secs_f32());
+    value
+}

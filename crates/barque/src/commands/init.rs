@@ -70,7 +70,7 @@ pub async fn run(context: &Context, args: Args) -> Result<()> {
         token,
         ttl: args.token_ttl,
         description: "made by barque init".into(),
-        certificate_key
+        certificate_key,
     };
     if !admits_masters && args.token.is_some() {
         token::create(&api, request(args.token.clone(), None)).await?;

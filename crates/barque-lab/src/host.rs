@@ -1,0 +1,162 @@
+//! One throw-away host.
+
+use std::fs::{self, File};
+use std::io::{BufRead, BufReader};
+use std::os::fd::AsFd;
+use std::os::unix::process::CommandExt;
+use std::path::PathBuf;
+use std::process::{Child, Command, Stdio};
+use std::sync::Mutex;
+
+use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
+
+use crate::command::{Outcome, Running};
+use crate::kit::built;
+use crate::lab::{Hub, Init};
+
+pub(crate) const PATH: &str = "/usr/local/bin:/opt/kit/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+
+struct Power {
+    keeper: Child,
+    /// Its process 1, as the machine numbers it.
+    pid: u32,
+}
+
+pub struct Host<'a> {
+    hub: &'a Hub,
+    pub name: String,
+    pub address: String,
+    number: u8,
+    init: Init,
+    power: Mutex<Option<Power>>,
+}
+
+impl<'a> Host<'a> {
+    pub(crate) fn new(hub: &'a Hub, name: &str, number: u8, init: Init) -> Self {
+        Self { hub, name: name.into(), address: format!("10.77.0.{number}"), number, init, power: Mutex::new(None) }
+    }
+
+    fn disk(&self) -> PathBuf {
+        self.hub.disks.path().join(self.number.to_string())
+    }
+
+    fn tag(&self) -> String {
+        format!("{}-{}", self.hub.disks.path().file_name().unwrap().display(), self.number)
+    }
+
+    fn pid(&self) -> u32 {
+        let pid = self.power.lock().unwrap().as_ref().map(|power| power.pid);
+        pid.unwrap_or_else(|| panic!("{} is off", self.name))
+    }
+
+    pub fn power_on(&self) {
+        let mut command = Command::new(built().join("barque-lab"));
+        command
+            .args(["keep", &self.tag()])
+            .arg(self.disk())
+            .args([self.name.as_str(), if self.init == Init::Systemd { "systemd" } else { "bare" }]);
+        // Its own group, so that Ctrl-C ends the test and leaves the keeper to clean up.
+        let mut keeper = command.process_group(0).stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
+        let mut line = String::new();
+        BufReader::new(keeper.stdout.take().unwrap()).read_line(&mut line).unwrap();
+        let pid = line.trim().parse().unwrap_or_else(|_| panic!("{} did not boot", self.name));
+        *self.power.lock().unwrap() = Some(Power { keeper, pid });
+        let number = self.number;
+        self.hub.shell(&format!("ip link add port{number} master lan0 up type veth peer name eth0 address 02:77:00:00:00:{number:02x} netns {pid}"));
+        self.sh(&format!("ip link set lo up; ip link set eth0 up; ip address add {}/24 dev eth0; ip route add default via 10.77.0.254", self.address)).ok();
+        if self.init == Init::Systemd {
+            crate::until("systemd has booted", || self.sh("systemctl is-active multi-user.target").result());
+        }
+    }
+
+    /// The cable goes first, so that no peer hears a connection close.
+    pub fn power_off(&self) {
+        if let Some(mut power) = self.power.lock().unwrap().take() {
+            self.hub.shell(&format!("ip link delete port{}", self.number));
+            drop(power.keeper.stdin.take());
+            power.keeper.wait().unwrap();
+        }
+    }
+
+    /// Powers it off, and gives it an empty disk.
+    pub fn wipe(&self) {
+        self.power_off();
+        fs::remove_dir_all(self.disk()).unwrap();
+    }
+
+    /// Starts a shell script on the host. barque finds the kit's programs there, and downloads nothing.
+    pub fn start(&self, script: &str) -> Running {
+        let mut command = Command::new(built().join("barque-lab"));
+        command.args([
+            "enter",
+            &self.tag(),
+            "nsenter",
+            "--target",
+            &self.pid().to_string(),
+            "--all",
+            "--root",
+            "--wd",
+            "bash",
+            "-euo",
+            "pipefail",
+            "-c",
+            script,
+        ]);
+        command.env_clear().envs([
+            ("PATH", PATH),
+            ("HOME", "/root"),
+            ("BARQUE_BIN_DIR", "/opt/kit/bin"),
+            ("BARQUE_SOURCES", "none"),
+        ]);
+        Running::start(command, format!("{}: {script}", self.name))
+    }
+
+    #[track_caller]
+    pub fn sh(&self, script: &str) -> Outcome {
+        self.start(script).wait()
+    }
+
+    /// Where a path of the running host is, seen from the machine.
+    pub fn path(&self, path: &str) -> PathBuf {
+        format!("/proc/{}/root{path}", self.pid()).into()
+    }
+
+    #[track_caller]
+    pub fn read(&self, path: &str) -> String {
+        fs::read_to_string(self.path(path)).unwrap()
+    }
+
+    pub fn write(&self, path: &str, content: impl AsRef<[u8]>) {
+        fs::create_dir_all(self.path(path).parent().unwrap()).unwrap();
+        fs::write(self.path(path), content).unwrap();
+    }
+
+    /// Runs `work` on a thread in the host's network. Threads that it starts stay there.
+    pub(crate) fn within_network<T: Send>(&self, work: impl FnOnce() -> T + Send) -> T {
+        let network = File::open(format!("/proc/{}/ns/net", self.pid())).unwrap();
+        let enter = || {
+            move_into_link_name_space(network.as_fd(), Some(LinkNameSpaceType::Network)).unwrap();
+            work()
+        };
+        std::thread::scope(|scope| scope.spawn(enter).join().unwrap())
+    }
+}
+
+impl Drop for Host<'_> {
+    fn drop(&mut self) {
+        if std::thread::panicking() && self.power.lock().is_ok_and(|power| power.is_some()) {
+            let evidence = self.sh(
+                "timeout 5 barque status | sed /^Latest/Q || true; tail -n 12 /var/lib/barque/logs/agent.log || true",
+            );
+            eprintln!("---- {} ----\n{}", self.name, evidence.stdout);
+            if let Some(folder) = std::env::var_os("BARQUE_LAB_LOGS") {
+                let _ = Command::new("cp")
+                    .arg("-rT")
+                    .arg(self.path("/var/lib/barque/logs"))
+                    .arg(PathBuf::from(folder).join(&self.name))
+                    .output();
+            }
+        }
+        self.power_off();
+    }
+}

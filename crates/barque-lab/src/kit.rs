@@ -1,0 +1,15 @@
+//! Where the programs under test are.
+
+use std::path::{Path, PathBuf};
+
+/// The folder that `scripts/provision` fills.
+pub fn kit() -> PathBuf {
+    std::env::var_os("BARQUE_KIT").map_or("/var/tmp/barque-test-kit".into(), PathBuf::from)
+}
+
+/// The folder of the built binaries. Test programs lie one level below it.
+pub(crate) fn built() -> PathBuf {
+    let own = std::env::current_exe().unwrap();
+    let has_binaries = |folder: &&Path| folder.join("barque").is_file() && folder.join("barque-lab").is_file();
+    own.ancestors().find(has_binaries).expect("barque is not built: run scripts/test").to_owned()
+}

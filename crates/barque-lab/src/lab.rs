@@ -1,0 +1,80 @@
+//! A private network, and the hosts on it.
+
+use std::io::{BufRead, BufReader};
+use std::process::{Child, Command, Stdio};
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use tempfile::TempDir;
+
+use crate::command::Running;
+use crate::host::Host;
+use crate::kit::kit;
+
+/// Two cores carry one cluster at a time.
+static ONE_AT_A_TIME: Mutex<()> = Mutex::new(());
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Init {
+    /// Reaps orphans and starts nothing.
+    Bare,
+    Systemd,
+}
+
+/// The part of a lab that its hosts use.
+pub(crate) struct Hub {
+    /// Holds the network namespace, and ends with its standard input.
+    holder: Child,
+    pub disks: TempDir,
+}
+
+impl Hub {
+    pub fn shell(&self, script: &str) {
+        let mut command = Command::new("nsenter");
+        command.args(["--net", "--target", &self.holder.id().to_string(), "sh", "-ec", script]);
+        Running::start(command, format!("hub: {script}")).wait().ok();
+    }
+}
+
+pub struct Lab {
+    hub: Hub,
+    _turn: MutexGuard<'static, ()>,
+}
+
+impl Lab {
+    /// The hub is 10.77.0.254 and fd77::254, and every host's default route.
+    pub fn start() -> Self {
+        let turn = ONE_AT_A_TIME.lock().unwrap_or_else(PoisonError::into_inner);
+        assert!(rustix::process::geteuid().is_root(), "the cluster tests need root: run scripts/test");
+        assert!(kit().join("recipe").exists(), "{} holds no programs: run scripts/provision", kit().display());
+        let mut command = Command::new("unshare");
+        let mut holder = command
+            .args(["--net", "sh", "-c", "echo; exec cat"])
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .spawn()
+            .unwrap();
+        let said = BufReader::new(holder.stdout.take().unwrap()).read_line(&mut String::new()).unwrap();
+        assert!(said > 0, "cannot make a network namespace");
+        let hub = Hub { holder, disks: tempfile::Builder::new().prefix("barque-lab-").tempdir_in("/var/tmp").unwrap() };
+        hub.shell("ip link set lo up; ip link add lan0 up type bridge; ip address add 10.77.0.254/24 dev lan0; ip address add fd77::254/64 dev lan0 nodad");
+        Self { hub, _turn: turn }
+    }
+
+    /// A running host at 10.77.0.`number`.
+    pub fn host(&self, name: &str, number: u8) -> Host<'_> {
+        self.host_with(name, number, Init::Bare)
+    }
+
+    pub fn host_with(&self, name: &str, number: u8, init: Init) -> Host<'_> {
+        let host = Host::new(&self.hub, name, number, init);
+        host.power_on();
+        host
+    }
+}
+
+impl Drop for Hub {
+    fn drop(&mut self) {
+        drop(self.holder.stdin.take());
+        let _ = self.holder.wait();
+    }
+}

@@ -1,0 +1,96 @@
+//! No master is special.
+
+use anyhow::ensure;
+use barque_lab::{Client, Lab, Writer, step, until};
+
+use crate::support::*;
+
+#[test]
+fn the_cluster_survives_the_loss_of_any_master() {
+    let lab = Lab::start();
+    let [m1, m2, m3, m4, laptop] =
+        &[("m1", 1), ("m2", 2), ("m3", 3), ("m4", 4), ("laptop", 9)].map(|(name, number)| lab.host(name, number));
+    let masters = [m1, m2, m3];
+    let first_command = form(&masters, "");
+    let kubeconfig = m1.sh("barque kubeconfig").ok();
+    laptop.write("/root/.kube/config", &kubeconfig);
+    let start_proxy = || laptop.sh("setsid -f barque proxy --listen 127.0.0.1:7443 &>>/tmp/proxy.log").ok();
+    let client = || Client::new(laptop, &kubeconfig, "127.0.0.1:7443");
+    start_proxy();
+
+    for master in masters {
+        step(&format!("{} is powered off while a client writes", master.name), || {
+            let writer = Writer::start(client());
+            master.power_off();
+            writer.await_progress();
+            assert_eq!(writer.finish().lost, 0);
+            boot(master);
+            await_healthy(master, 3);
+        });
+    }
+
+    step("all three are powered off and on", || {
+        let writer = Writer::start(client());
+        masters.iter().for_each(|master| master.power_off());
+        boot(m2);
+        assert!(m2.sh("barque status").ok().contains("needs 2 of the 3 masters"));
+        until("its etcd runs", || m2.sh("pgrep -f '^[^ ]*/etcd --name' && barque logs etcd -n 1").result());
+        m2.sh("! pgrep -f '^[^ ]*/kube-apiserver --advertise'").ok();
+        [m1, m3].into_iter().for_each(boot);
+        assert_eq!(writer.finish().lost, 0);
+        await_healthy(m3, 3);
+    });
+
+    step("m1 is wiped, and cannot found a rival", || {
+        m1.wipe();
+        m1.power_on();
+        m1.sh("barque init").fails(1, &["counts this host as a member", "barque node remove m1"]);
+        m1.sh(&first_command).fails(1, &["no cluster answers at 10.77.0.1:6443"]);
+        m1.sh(&format!("[ ! -e {DATA} ]")).ok();
+        m1.power_off();
+    });
+
+    step("with m1 gone for good, the proxy starts from its saved list, and tokens and joins work through m3", || {
+        kill(laptop, "barque proxy");
+        start_proxy();
+        let writer = Writer::start(client());
+        let command = until("cluster-info names a live master", || {
+            let command = m3.sh("barque token create --control-plane").result()?;
+            ensure!(!command.contains("10.77.0.1:"));
+            Ok(command.replace("10.77.0.2:", "10.77.0.3:"))
+        });
+        m4.sh(&command).fails(1, &["waiting for m1", "barque node remove"]);
+        m3.sh("barque node remove m2 --yes").fails(1, &["no quorum", "m1"]);
+        m3.sh("barque node remove m1 --yes").ok();
+        join(m4, &command);
+        await_healthy(m4, 3);
+        writer.finish().assert_nothing_failed();
+        assert_eq!(members(m4).unwrap(), (3, 0));
+        assert_eq!(cross_check(laptop, &kubeconfig, &[m2, m3, m4]), (9, 9));
+    });
+
+    step("m1's address is left nowhere", || {
+        let everywhere = format!(
+            "barque kubectl get clusters.barque.dev,endpointslices -o yaml; barque kubectl -n kube-public get configmap cluster-info -o yaml; cat {DATA}/state.json {DATA}/config/*"
+        );
+        until("no trace is left", || {
+            let texts = [
+                m2.sh(&everywhere).result()?,
+                etcdctl(m4, "member list")?,
+                served_names(laptop, m3)?.join(" "),
+                laptop.sh(&format!("cat {DATA}/proxy/*")).result()?,
+            ];
+            ensure!(texts.iter().all(|text| text.contains("10.77.0.4") && !text.contains("10.77.0.1")), "{texts:?}");
+            Ok(())
+        });
+    });
+
+    step("a live master leaves without a failed read", || {
+        let writer = Writer::start(client());
+        m4.sh("barque reset --yes").ok();
+        let tally = writer.finish();
+        assert!(tally.lost == 0 && tally.failed_reads.is_empty(), "{tally:?}");
+        m4.sh(&format!("[ ! -e {DATA} ] && ! pgrep 'etcd|kube|barque'")).ok();
+        assert_eq!(members(m2).unwrap(), (2, 0));
+    });
+}

@@ -1,0 +1,13 @@
+//! The built binary, driven against real etcd and Kubernetes on throw-away hosts.
+//!
+//! A cluster takes a while to build, so each test runs several named steps on one.
+#![expect(clippy::unwrap_used, reason = "tests")]
+
+mod failover;
+mod identity;
+mod joins;
+mod names;
+mod pki;
+mod support;
+mod systemd;
+mod up;

@@ -1,0 +1,140 @@
+//! Steps and questions that several tests share.
+
+use anyhow::{Context, Result, ensure};
+use barque_lab::{Client, Host, step, until};
+use serde_json::{Value, json};
+
+pub const DATA: &str = "/var/lib/barque";
+pub const STRAY_KEY: &str = "openssl genpkey -quiet -algorithm EC -pkeyopt ec_paramgen_curve:P-256 -out sa.key && openssl pkey -in sa.key -pubout -out sa.pub";
+
+/// Returns the join command that `init` printed.
+pub fn init(host: &Host, flags: &str) -> String {
+    let printed = step(&format!("init on {}", host.name), || host.sh(&format!("barque init {flags}")).ok());
+    printed.lines().map(str::trim).find(|line| line.starts_with("barque join")).unwrap().to_owned()
+}
+
+pub fn join(host: &Host, command: &str) {
+    step(&format!("join of {}", host.name), || host.sh(command).ok());
+}
+
+pub fn form(masters: &[&Host], flags: &str) -> String {
+    let command = init(masters[0], flags);
+    masters[1..].iter().for_each(|host| join(host, &command));
+    await_healthy(masters[0], masters.len());
+    command
+}
+
+/// Without systemd, nothing starts the agent at boot.
+pub fn boot(host: &Host) {
+    host.power_on();
+    host.sh("barque agent --detach").ok();
+}
+
+pub fn status(host: &Host) -> Result<Value> {
+    Ok(serde_json::from_str(&host.sh("barque status -o json").result()?)?)
+}
+
+#[track_caller]
+pub fn await_healthy(host: &Host, masters: usize) -> Value {
+    until(&format!("{masters} masters are healthy"), || {
+        let status = status(host)?;
+        ensure!(
+            status["healthy"] == true && status["masters"].as_array().unwrap().len() == masters,
+            "{}",
+            status["faults"]
+        );
+        Ok(status)
+    })
+}
+
+pub fn own_report(host: &Host) -> Result<Value> {
+    let status = status(host)?;
+    let own = status["masters"].as_array().unwrap().iter().find(|master| master["name"] == host.name.as_str());
+    Ok(own.context("it is not listed")?["report"].clone())
+}
+
+/// The process ids of the host's components, which change if any of them restarts.
+pub fn pids(host: &Host) -> String {
+    host.sh("pgrep -f '^[^ ]*/(etcd|kube-[a-z-]+|barque proxy) --'").ok()
+}
+
+/// Signals the one process on the host whose command line starts like this.
+pub fn signal(host: &Host, signal: &str, command: &str) {
+    host.sh(&format!("pid=$(pgrep -f '^([^ ]*/)?{command} '); kill -{signal} \"$pid\"")).ok();
+}
+
+pub fn kill(host: &Host, command: &str) {
+    let pid = host.sh(&format!("pgrep -f '^([^ ]*/)?{command} '")).ok();
+    host.sh(&format!("kill -KILL {pid}")).ok();
+    until("the process has gone", || host.sh(&format!("[ ! -e /proc/{pid} ]")).result());
+}
+
+pub fn etcdctl(host: &Host, arguments: &str) -> Result<String> {
+    let pki = format!("{DATA}/pki/etcd");
+    host.sh(&format!("etcdctl --endpoints https://127.0.0.1:2379 --cacert {pki}/ca.crt --cert {pki}/healthcheck-client.crt --key {pki}/healthcheck-client.key {arguments}")).result()
+}
+
+/// How many voters and learners etcd itself lists.
+pub fn members(host: &Host) -> Result<(usize, usize)> {
+    let list = etcdctl(host, "member list")?;
+    let learners = list.lines().filter(|line| line.ends_with("true")).count();
+    Ok((list.lines().count() - learners, learners))
+}
+
+#[track_caller]
+pub fn await_members(host: &Host, expected: (usize, usize)) {
+    until("etcd has the expected members", || {
+        let found = members(host)?;
+        ensure!(found == expected, "it has {found:?}");
+        Ok(())
+    });
+}
+
+pub fn api_of(host: &Host) -> String {
+    format!("{}:6443", host.address)
+}
+
+/// The names in the certificate that a master serves, according to OpenSSL.
+pub fn served_names(from: &Host, master: &Host) -> Result<Vec<String>> {
+    let text = from
+        .sh(&format!(
+            "timeout 5 openssl s_client -connect {} </dev/null 2>/dev/null | openssl x509 -noout -ext subjectAltName",
+            api_of(master)
+        ))
+        .result()?;
+    Ok(text.lines().last().unwrap().split(',').map(|name| name.split_once(':').unwrap().1.to_owned()).collect())
+}
+
+/// Of all pairs of masters, how many accept each other's tokens, and how many read each other's Secrets.
+pub fn cross_check(from: &Host, kubeconfig: &str, masters: &[&Host]) -> (usize, usize) {
+    let admin = |master: &Host| Client::new(from, kubeconfig, &api_of(master));
+    let (mut tokens, mut secrets) = (0, 0);
+    for issuer in masters {
+        let request = until("a token is issued", || {
+            admin(issuer).post("/api/v1/namespaces/default/serviceaccounts/default/token", &json!({"spec": {}}))
+        });
+        let secret = admin(issuer)
+            .post(
+                "/api/v1/namespaces/default/secrets",
+                &json!({"metadata": {"generateName": "s-"}, "stringData": {"k": "plain-marker"}}),
+            )
+            .unwrap();
+        for reader in masters {
+            let bearer =
+                Client::with_token(from, kubeconfig, &api_of(reader), request["status"]["token"].as_str().unwrap());
+            tokens += usize::from(bearer.get("/api").is_ok());
+            let read = admin(reader)
+                .get(&format!("/api/v1/namespaces/default/secrets/{}", secret["metadata"]["name"].as_str().unwrap()));
+            secrets += usize::from(read.is_ok_and(|read| read["data"] == secret["data"]));
+        }
+    }
+    (tokens, secrets)
+}
+
+pub fn haproxy(host: &Host, sections: &str) {
+    host.write(
+        "/tmp/haproxy.cfg",
+        format!("defaults\n mode tcp\n timeout connect 1s\n timeout client 1m\n timeout server 1m\n{sections}\n"),
+    );
+    host.sh("haproxy -D -n 200 -f /tmp/haproxy.cfg").ok();
+}

@@ -13,29 +13,14 @@ use futures_util::future::join_all;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::UnixListener;
 
-use crate::agent::Agent;
-
 const TIMEOUT: Duration = Duration::from_secs(5);
-/// What a detached agent needs from the shell in order to download.
-const INHERITED: [&str; 10] = [
-    "HTTPS_PROXY",
-    "HTTP_PROXY",
-    "ALL_PROXY",
-    "NO_PROXY",
-    "https_proxy",
-    "http_proxy",
-    "all_proxy",
-    "no_proxy",
-    "SSL_CERT_FILE",
-    "SSL_CERT_DIR",
-];
 
 /// Each connection gets the status, and is closed.
-pub(crate) async fn serve(agent: &Agent, listener: UnixListener) -> ! {
+pub(crate) async fn serve(listener: UnixListener, status: impl Fn() -> AgentStatus) -> ! {
     loop {
         match listener.accept().await {
             Ok((mut stream, _)) => {
-                let status = agent.status().encode();
+                let status = status().encode();
                 tokio::spawn(tokio::time::timeout(TIMEOUT, async move { stream.write_all(&status).await }));
             }
             Err(_) => tokio::time::sleep(Duration::from_millis(100)).await,
@@ -59,7 +44,7 @@ pub fn agent_runs(layout: &Layout) -> bool {
 pub fn start_detached(layout: &Layout) -> Result<Process> {
     let mut command = process::marked_command(&std::env::current_exe()?, layout.root(), "agent");
     command.args(["agent", "--data-dir"]).arg(layout.root());
-    command.envs(INHERITED.into_iter().filter_map(|name| Some((name, std::env::var_os(name)?))));
+    command.envs(crate::supervisor::outbound_variables());
     Ok(Process::spawn(command, &layout.log("agent"))?)
 }
 
@@ -79,7 +64,9 @@ pub fn running_components(layout: &Layout) -> Vec<(Component, Process)> {
 }
 
 /// Stops the agents and everything that they started. Returns how many processes that was.
-pub async fn stop(layouts: &[Layout]) -> Result<usize> {
+///
+/// `between` runs once no kubelet can start a pod, and while containerd can still end them.
+pub async fn stop(layouts: &[Layout], between: impl Future<Output = ()>) -> Result<usize> {
     let stop_all = async |processes: Vec<Process>, grace: Duration| {
         let stopped = join_all(processes.iter().map(|process| process.stop(grace))).await;
         let stuck = processes
@@ -104,12 +91,21 @@ pub async fn stop(layouts: &[Layout]) -> Result<usize> {
             layout.root().display()
         );
     }
-    let (etcd, rest): (Vec<_>, Vec<_>) =
-        layouts.iter().flat_map(running_components).partition(|(component, _)| *component == Component::Etcd);
-    let processes =
-        |components: Vec<(Component, Process)>| components.into_iter().map(|(_, process)| process).collect();
-    count += stop_all(processes(rest), Duration::from_secs(10)).await?;
-    // A leader waits for long to hand over to members that are stopping too. Its log is synced.
-    count += stop_all(processes(etcd), Duration::from_secs(2)).await?;
+    let running = |wanted: &dyn Fn(Component) -> bool| {
+        layouts
+            .iter()
+            .flat_map(running_components)
+            .filter(|(component, _)| wanted(*component))
+            .map(|(_, process)| process)
+            .collect()
+    };
+    count += stop_all(
+        running(&|component| !matches!(component, Component::Etcd | Component::Containerd)),
+        Duration::from_secs(10),
+    )
+    .await?;
+    between.await;
+    // An etcd leader waits for long to hand over to members that are stopping too. Its log is synced.
+    count += stop_all(running(&|_| true), Duration::from_secs(2)).await?;
     Ok(count)
 }

@@ -4,6 +4,8 @@
 //! from a fresh snapshot, so it needs no leader and survives the loss of any master at once.
 
 mod cluster_info;
+mod dns;
+mod nodes;
 mod record;
 mod tickets;
 
@@ -11,11 +13,14 @@ use std::convert::Infallible;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
-use barque_cluster::api::{Api, Login};
+use barque_cluster::api::{Api, Login, Mirror, path_of};
 use barque_core::node::loopback;
 use barque_core::process::Component;
+use barque_plan::approval::{self, Request};
 use barque_plan::certificates::SUPER_ADMIN;
+use barque_plan::nodes::Node;
 use barque_plan::{objects, tokens};
+use serde_json::Value;
 use tokio::sync::Notify;
 
 use crate::agent::{Agent, Keys};
@@ -23,6 +28,12 @@ use crate::agent::{Agent, Keys};
 const TOPIC: &str = "Kubernetes objects";
 /// Conflicts and start-up errors pass sooner than this, and are nobody's concern.
 const PATIENCE: Duration = Duration::from_secs(20);
+
+#[derive(Default)]
+struct Mirrors {
+    nodes: Mirror<Node>,
+    requests: Mirror<Request>,
+}
 
 pub(crate) async fn run(agent: &Agent) -> ! {
     let (mut report, mut keys) = (agent.report.subscribe(), agent.keys.subscribe());
@@ -45,24 +56,28 @@ pub(crate) async fn run(agent: &Agent) -> ! {
 async fn session(agent: &Agent, keys: &Keys) -> Result<Infallible> {
     let login = Login::Certificate(&keys.leaves[SUPER_ADMIN]);
     let api = Api::direct(&loopback(agent.host().ports.api).into(), &keys.identity.cluster_ca.trusted, &login)?;
-    let wake = Notify::new();
+    let (wake, mirrors) = (Notify::new(), Mirrors::default());
     let collections = [
         barque_plan::record::COLLECTION.to_owned(),
         "/api/v1/namespaces/kube-public/configmaps?fieldSelector=metadata.name%3Dcluster-info".to_owned(),
         format!("{}?{}", tokens::SECRETS, tokens::TICKET_SELECTOR),
+        "/api/v1/namespaces/kube-system/configmaps?fieldSelector=metadata.name%3Dkube-dns".to_owned(),
     ];
     let watches = collections.iter().map(|collection| Box::pin(api.watch(collection, || wake.notify_one())));
     tokio::select! {
-        (never, ..) = futures_util::future::select_all(watches) => never,
-        never = keep(agent, &api, keys, &wake) => never,
-    }
+            (never, ..) = futures_util::future::select_all(watches) => never,
+            never = api.follow(barque_plan::nodes::COLLECTION, Node::read, &mirrors.nodes) => never,
+    never = api.follow(approval::COLLECTION, Request::read, &mirrors.requests) => never,
+    never = keep(agent, &api, keys, &wake, &mirrors) => never,
+        }
 }
 
-async fn keep(agent: &Agent, api: &Api, keys: &Keys, wake: &Notify) -> ! {
-    let mut link = agent.link.subscribe();
-    let (mut has_foundation, mut failing_since) = (false, None);
+async fn keep(agent: &Agent, api: &Api, keys: &Keys, wake: &Notify, mirrors: &Mirrors) -> ! {
+    let (mut link, mut nodes, mut requests) =
+        (agent.link.subscribe(), mirrors.nodes.subscribe(), mirrors.requests.subscribe());
+    let (mut applied, mut failing_since) = (Vec::new(), None);
     loop {
-        let outcome = pass(agent, api, keys, &mut has_foundation).await;
+        let outcome = pass(agent, api, keys, mirrors, &mut applied).await;
         failing_since = outcome.is_err().then(|| failing_since.unwrap_or_else(Instant::now));
         if failing_since.is_none_or(|since: Instant| since.elapsed() > PATIENCE) {
             agent.note(TOPIC, outcome);
@@ -70,27 +85,36 @@ async fn keep(agent: &Agent, api: &Api, keys: &Keys, wake: &Notify) -> ! {
         let retry =
             failing_since.map(|since| (since.elapsed() / 4).clamp(Duration::from_millis(50), Duration::from_secs(5)));
         tokio::select! {
-            () = wake.notified() => {}
-            _ = link.changed() => {}
-            () = tokio::time::sleep(retry.unwrap_or_default()), if retry.is_some() => {}
-        }
+                    () = wake.notified() => {}
+                    _ = link.changed() => {}
+        _ = nodes.changed() => {}
+        _ = requests.changed() => {}
+                    () = tokio::time::sleep(retry.unwrap_or_default()), if retry.is_some() => {}
+                }
     }
 }
 
-async fn pass(agent: &Agent, api: &Api, keys: &Keys, has_foundation: &mut bool) -> Result<()> {
+async fn pass(agent: &Agent, api: &Api, keys: &Keys, mirrors: &Mirrors, applied: &mut Vec<Value>) -> Result<()> {
     let Some(link) = agent.current_link() else { return Ok(()) };
-    if !*has_foundation {
-        for object in objects::foundation() {
-            api.apply(&object)
-                .await
-                .with_context(|| format!("cannot apply {}", barque_cluster::api::path_of(&object)))?;
-        }
-        *has_foundation = true;
-    }
-    let (record, info, tickets) = tokio::join!(
-        record::keep(agent, api, &link),
-        cluster_info::keep(api, &link.store, &keys.identity),
-        tickets::keep(api, &link.snapshot.state, &keys.identity)
-    );
-    record.context("the Cluster record").and(info.context("cluster-info")).and(tickets.context("a join ticket"))
+    let (state, identity) = (&link.snapshot.state, &keys.identity);
+    let (known_nodes, requests) = (mirrors.nodes.borrow().clone(), mirrors.requests.borrow().clone());
+    let foundation = async {
+        let server = cluster_info::keep(api, &link.store, identity).await.context("cluster-info")?;
+        let wanted = objects::foundation(state, &identity.cluster_ca.trusted, &server);
+        let apply = async |object| api.apply(object).await.with_context(|| format!("cannot apply {}", path_of(object)));
+        futures_util::future::try_join_all(wanted.iter().filter(|object| !applied.contains(object)).map(apply)).await?;
+        *applied = wanted;
+        // Last, because commands take the record as the sign that everything else is there.
+        record::keep(agent, api, &link).await.context("the Cluster record")?;
+        dns::keep(agent, api, state, known_nodes.as_ref()).await.context("DNS")
+    };
+    let of_nodes = async {
+        let Some(known_nodes) = &known_nodes else { return Ok(()) };
+        nodes::decide_requests(api, state, &requests.unwrap_or_default(), known_nodes)
+            .await
+            .context("a kubelet's certificate")?;
+        nodes::mark_own(agent, api, known_nodes).await.context("this master's Node")
+    };
+    let (foundation, of_nodes, tickets) = tokio::join!(foundation, of_nodes, tickets::keep(api, state, identity));
+    foundation.and(of_nodes).and(tickets.context("a join ticket"))
 }

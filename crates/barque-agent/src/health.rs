@@ -8,11 +8,13 @@ use barque_cluster::https::{Connection, Tls};
 use barque_core::certs::CertificateInfo;
 use barque_core::node::loopback;
 use barque_core::process::Component;
+use barque_core::report::Report;
 use barque_pki::{inspect, keys};
 use barque_plan::certificates::{API_SERVER, ETCD_HEALTH_CLIENT, SUPER_ADMIN};
 use serde_json::Value;
 
-use crate::agent::{Agent, Keys, update};
+use crate::agent::{Agent, Keys};
+use crate::base::{Base, update};
 
 const TIMEOUT: Duration = Duration::from_secs(5);
 const WHILE_CHANGING: Duration = Duration::from_millis(50);
@@ -31,24 +33,65 @@ pub(crate) struct Health {
     pub has_foreign_keys: bool,
 }
 
-pub(crate) async fn run(agent: &Agent, component: Component) -> ! {
-    let (mut report, mut keys) = (agent.report.subscribe(), agent.keys.subscribe());
-    let pid_in = |report: &barque_core::report::Report| report.component(component).and_then(|component| component.pid);
+fn pid_in(report: &Report, component: Component) -> Option<u32> {
+    report.component(component).and_then(|component| component.pid)
+}
+
+/// Runs `follow` for each process of the component in turn. If it ends, it is run again.
+pub(crate) async fn for_each_process(base: &Base, component: Component, mut follow: impl AsyncFnMut(u32)) -> ! {
+    let mut report = base.report.subscribe();
     loop {
-        let pid = pid_in(&report.borrow_and_update());
-        let held = keys.borrow_and_update().clone();
-        let follow = async {
-            match pid {
-                Some(pid) => Probe::new(agent, component, pid, held).follow().await,
-                None => std::future::pending().await,
-            }
-        };
+        let pid = pid_in(&report.borrow_and_update(), component);
         tokio::select! {
-            () = follow => {}
-            _ = report.wait_for(|report| pid_in(report) != pid) => {}
-            _ = keys.changed() => {}
+            () = follow(pid.unwrap_or_default()), if pid.is_some() => {}
+            _ = report.wait_for(|report| pid_in(report, component) != pid) => {}
         }
     }
+}
+
+pub(crate) async fn in_time(check: impl Future<Output = Result<()>>) -> Option<String> {
+    tokio::time::timeout(TIMEOUT, check)
+        .await
+        .unwrap_or_else(|_| Err(anyhow!("it does not answer")))
+        .err()
+        .map(|error| error.to_string())
+}
+
+/// Publishes a probe's result, and waits until the next is due.
+pub(crate) async fn publish(base: &Base, component: Component, health: &Health, is_unsettled: bool, since: Instant) {
+    update(&base.health, |all| drop(all.insert(component, health.clone())));
+    let pause = match (is_unsettled, since.elapsed() < CHANGE) {
+        (true, true) => WHILE_CHANGING,
+        (true, false) => WHILE_STEADY / 4,
+        (false, _) => WHILE_STEADY,
+    };
+    tokio::time::sleep(pause).await;
+}
+
+/// Once: each bare connection is passed on, and an API server logs it as an error.
+pub(crate) async fn check_balancer(base: &Base, health: &Health) -> Result<()> {
+    if health.fault.is_some() {
+        tokio::net::TcpStream::connect(loopback(base.host().ports.balancer)).await.context("starting")?;
+    }
+    Ok(())
+}
+
+impl Health {
+    pub fn starting(pid: u32) -> Self {
+        Self { pid, fault: Some("starting".into()), ..Self::default() }
+    }
+}
+
+pub(crate) async fn run(agent: &Agent, component: Component) -> ! {
+    let mut keys = agent.keys.subscribe();
+    for_each_process(agent, component, async |pid| {
+        let held = keys.borrow_and_update().clone();
+        tokio::select! {
+            () = Probe::new(agent, component, pid, held).follow() => {}
+            _ = keys.changed() => {}
+        }
+    })
+    .await
 }
 
 struct Probe<'a> {
@@ -64,7 +107,7 @@ struct Probe<'a> {
 impl<'a> Probe<'a> {
     fn new(agent: &'a Agent, component: Component, pid: u32, keys: Keys) -> Self {
         let known = agent.health.borrow().get(&component).filter(|health| health.pid == pid).cloned();
-        let health = known.unwrap_or(Health { pid, fault: Some("starting".into()), ..Health::default() });
+        let health = known.unwrap_or_else(|| Health::starting(pid));
         Self { agent, component, keys, health, etcd: None, connection: None, has_checked_keys: false }
     }
 
@@ -72,39 +115,23 @@ impl<'a> Probe<'a> {
         let began = Instant::now();
         let wanted = inspect::describe_pem(&self.keys.leaves[API_SERVER].certificate).ok();
         loop {
-            let outcome = tokio::time::timeout(TIMEOUT, self.check())
-                .await
-                .unwrap_or_else(|_| Err(anyhow!("it does not answer")));
-            self.health.fault = outcome.err().map(|error| error.to_string());
-            update(&self.agent.health, |all| drop(all.insert(self.component, self.health.clone())));
+            self.health.fault = in_time(self.check()).await;
             let is_outdated = self.component == Component::ApiServer && self.health.served != wanted;
             if is_outdated {
                 self.connection = None;
             }
-            let is_changing = (is_outdated || self.health.fault.is_some()) && began.elapsed() < CHANGE;
-            let pause = if is_changing {
-                WHILE_CHANGING
-            } else if self.health.fault.is_some() {
-                WHILE_STEADY / 4
-            } else {
-                WHILE_STEADY
-            };
-            tokio::time::sleep(pause).await;
+            publish(self.agent, self.component, &self.health, is_outdated || self.health.fault.is_some(), began).await;
         }
     }
 
     async fn check(&mut self) -> Result<()> {
         let ports = self.agent.host().ports;
         match self.component {
-            // Once: each bare connection is passed on, and an API server logs it as an error.
-            Component::Balancer if self.health.fault.is_none() => Ok(()),
-            Component::Balancer => {
-                tokio::net::TcpStream::connect(loopback(ports.balancer)).await.map(drop).context("starting")
-            }
             Component::Etcd => self.check_etcd(ports.etcd_client).await,
             Component::ApiServer => self.check_api(ports.api).await,
             Component::ControllerManager => self.get(ports.controller_manager, "/healthz").await.map(drop),
             Component::Scheduler => self.get(ports.scheduler, "/healthz").await.map(drop),
+            _ => check_balancer(self.agent, &self.health).await,
         }
     }
 

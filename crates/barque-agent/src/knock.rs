@@ -19,7 +19,8 @@ use futures_util::future::join_all;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
 
-use crate::agent::{Agent, update};
+use crate::agent::Agent;
+use crate::base::update;
 
 const DIAL_TIMEOUT: Duration = Duration::from_secs(3);
 /// Longer than a dead master's report lives.

@@ -1,9 +1,11 @@
 //! The agent: loops that observe, ask a planner, act and report.
 
 mod agent;
+mod base;
 pub mod control;
 mod front_door;
 mod health;
+mod keeper;
 pub mod knock;
 mod link;
 mod membership;
@@ -12,6 +14,50 @@ mod programs;
 pub mod proxy;
 pub mod records;
 mod render;
+mod runtime;
+mod slots;
 mod supervisor;
+pub mod teardown;
+mod worker;
 
-pub use agent::run;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
+use barque_cluster::wait::{self, Attempt};
+use barque_core::layout::Layout;
+use barque_host::{files, socket};
+pub use runtime::resolvers;
+use tokio::signal::unix::{SignalKind, signal};
+
+use crate::records::Node;
+
+/// Runs until SIGTERM or SIGINT. The components keep running after that.
+pub async fn run(layout: &Layout) -> Result<()> {
+    // A command that asks whether an agent runs holds the lock for an instant.
+    let locked = wait::until(Duration::from_secs(1), async || {
+        anyhow::Ok(files::try_lock(layout.root())?.map_or_else(|| Attempt::NotYet(String::new()), Attempt::Done))
+    });
+    let _lock = match locked.await {
+        Err(error) if error.is::<wait::TimedOut>() => {
+            bail!("an agent is already running for {}", layout.root().display())
+        }
+        lock => lock?,
+    };
+    let node = Node::load(layout)?.with_context(|| format!("{} holds no node", layout.root().display()))?;
+    let listener = socket::listen(&layout.run())?;
+    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    tracing::info!("barque {} is the agent of {}", env!("CARGO_PKG_VERSION"), node.record().host.name);
+    let work = async {
+        match node {
+            Node::Master(records) => agent::run(*records, listener).await,
+            Node::Worker(records) => worker::run(*records, listener).await,
+        }
+    };
+    tokio::select! {
+        _ = terminate.recv() => {}
+        _ = interrupt.recv() => {}
+        outcome = work => outcome?,
+    }
+    tracing::info!("the agent stops; its components keep running");
+    Ok(())
+}

@@ -14,7 +14,8 @@ use barque_pki::seal;
 use barque_plan::certificates::ETCD_HEALTH_CLIENT;
 use barque_plan::membership::{self, Edit, JoinStep, UpkeepStep};
 
-use crate::agent::{Agent, Joining, update};
+use crate::agent::{Agent, Joining};
+use crate::base::update;
 use crate::node::has_etcd_data;
 
 const WHILE_BUSY: Duration = Duration::from_millis(200);

@@ -2,26 +2,24 @@
 //!
 //! One loop does all three, so that no component starts between a change and its rendering.
 
-use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use barque_artifacts::Program;
 use barque_core::layout::Layout;
+use barque_core::node::Host;
 use barque_core::process::Component;
-use barque_core::report::{ComponentReport, Standing};
+use barque_core::report::Standing;
 use barque_core::state::{ClusterState, Phase, StateCopy};
-use barque_host::{files, logs};
+use barque_host::files;
 use barque_pki::seal;
-use barque_plan::commands;
-use barque_plan::supervise::{self, Action};
+use barque_plan::certificates::NODE_CLIENT;
+use barque_plan::{commands, node_settings, supervise};
 
-use crate::agent::{Agent, Keys, update};
+use crate::agent::{Agent, Keys};
+use crate::base::{Access, update};
 use crate::render::Renderer;
-use crate::supervisor::Slot;
+use crate::slots::Slots;
 
-/// How soon a changed file is noticed.
-const TICK: Duration = Duration::from_secs(1);
 const RENEWAL_CHECK: Duration = Duration::from_secs(60);
 
 pub(crate) fn has_etcd_data(layout: &Layout) -> bool {
@@ -33,56 +31,54 @@ pub(crate) fn has_etcd_data(layout: &Layout) -> bool {
 struct NodeLoop<'a> {
     agent: &'a Agent,
     renderer: Renderer,
-    slots: Vec<Slot>,
+    slots: Slots<'a>,
     derived_at: Instant,
 }
 
 pub(crate) async fn run(agent: &Agent, renderer: Renderer) -> ! {
-    let slots = Component::ALL.map(|component| Slot::new(component, &agent.layout)).into();
+    let slots = Slots::new(agent, Component::OF_MASTER);
     let mut node = NodeLoop { agent, renderer, slots, derived_at: Instant::now() };
-    let (mut link, mut health) = (agent.link.subscribe(), agent.health.subscribe());
-    let (mut joining, mut programs) = (agent.joining.subscribe(), agent.programs.subscribe());
+    let (mut link, mut joining) = (agent.link.subscribe(), agent.joining.subscribe());
     loop {
         node.turn();
-        let next = node.slots.iter().filter_map(Slot::retry_at).fold(Instant::now() + TICK, Instant::min);
         tokio::select! {
             _ = link.changed() => {}
-            _ = health.changed() => {}
             _ = joining.changed() => {}
-            _ = programs.changed() => {}
-            _ = futures_util::future::select_all(node.slots.iter().map(|slot| Box::pin(slot.exited()))) => {}
-            () = tokio::time::sleep_until(next.into()) => {}
+            () = node.slots.changed() => {}
         }
+    }
+}
+
+/// What this master's own kubelet runs on.
+pub(crate) fn access(copy: &StateCopy, keys: &Keys, host: &Host, is_halted: bool) -> Access {
+    Access {
+        settings: node_settings::of(&copy.state, &keys.identity.cluster_ca.trusted),
+        credentials: keys.leaves[NODE_CLIENT].clone(),
+        is_member: !is_halted && copy.state.phase_of(&host.id) == Some(Phase::Active),
     }
 }
 
 impl NodeLoop<'_> {
     fn turn(&mut self) {
         let agent = self.agent;
-        self.slots.iter_mut().for_each(Slot::reap);
+        self.slots.reap();
         let taken = self.take_state();
         let is_current = matches!(taken, Ok(true));
         agent.note("state", taken.map(drop));
-        let rendering = self.render();
-        let is_rendered = rendering.is_ok();
-        agent.note("files", rendering);
-        let components = self.supervise(is_rendered, is_current);
-        let rotated = self
-            .slots
-            .iter()
-            .try_for_each(Slot::rotate_log)
-            .and(logs::rotate(&agent.layout.log("agent"), logs::ROTATE_AT));
-        agent.note("logs", rotated.map_err(Into::into));
+        let is_rendered = self.slots.render("files", self.renderer.wanted());
+        self.supervise(is_rendered, is_current);
 
         let (health, copy) = (agent.health.borrow(), agent.copy.borrow());
+        update(&agent.access, |held| {
+            *held = access(&copy, &agent.keys.borrow(), agent.host(), matches!(agent.standing(), Standing::Halted(_)))
+        });
         update(&agent.report, |report| {
-            report.components = components;
             let api_pid = report.component(Component::ApiServer).and_then(|api| api.pid);
             report.served = health
                 .get(&Component::ApiServer)
                 .filter(|health| Some(health.pid) == api_pid)
                 .and_then(|health| health.served.clone());
-            report.repairs = self.renderer.repairs().to_vec();
+
             if is_rendered {
                 (report.generation, report.identity_digest) =
                     (copy.state.generation, copy.state.identity_digest.clone());
@@ -126,34 +122,15 @@ impl NodeLoop<'_> {
         })
     }
 
-    fn render(&mut self) -> Result<()> {
-        let mut exposures = Vec::new();
-        let outcome = self.renderer.pass(&mut exposures);
-        let health = self.agent.health.borrow();
-        for slot in &mut self.slots {
-            let component = slot.component;
-            exposures
-                .iter()
-                .filter(|exposure| exposure.readers.contains(&component))
-                .for_each(|exposure| slot.expose(exposure.since));
-            if outcome.is_ok() {
-                slot.prove(health.get(&component));
-            }
-        }
-        outcome
-    }
-
-    fn supervise(&mut self, rendered: bool, current: bool) -> BTreeMap<String, ComponentReport> {
+    fn supervise(&mut self, rendered: bool, current: bool) {
         let agent = self.agent;
-        let (copy, health, host) = (agent.copy.borrow(), agent.health.borrow(), agent.host());
+        let (copy, host, observed) = (agent.copy.borrow(), agent.host(), self.slots.observe());
         let etcd = supervise::etcd_start(
             &copy.state,
             host,
             has_etcd_data(&agent.layout),
             agent.joining.borrow().admitted.as_deref(),
         );
-        let observed: BTreeMap<_, _> =
-            self.slots.iter().map(|slot| (slot.component, slot.observe(health.get(&slot.component)))).collect();
         let node = supervise::Node {
             phase: copy.state.phase_of(&host.id),
             halted: matches!(agent.standing(), Standing::Halted(_)),
@@ -163,23 +140,7 @@ impl NodeLoop<'_> {
             processes: &|component| observed[&component],
         };
         let context = commands::Context { layout: &agent.layout, state: &copy.state, host, etcd: &etcd };
-        let act = |slot: &mut Slot| {
-            let component = slot.component;
-            let mut waiting = None;
-            match supervise::action(component, &node) {
-                Action::Keep => {}
-                Action::Stop => slot.stop(),
-                Action::Kill => slot.kill(),
-                Action::Wait(reason) => waiting = Some(reason.to_string()),
-                Action::Start => match Program::of(component)
-                    .map_or_else(|| Ok(agent.program.clone()), |program| agent.programs.path(program))
-                {
-                    Ok(program) => slot.start(&program, &commands::arguments(component, &context)),
-                    Err(reason) => waiting = Some(reason),
-                },
-            }
-            (component.to_string(), slot.report(health.get(&component), waiting))
-        };
-        self.slots.iter_mut().map(act).collect()
+        self.slots
+            .act(|component| supervise::action(component, &node), |component| commands::arguments(component, &context));
     }
 }

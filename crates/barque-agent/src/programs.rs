@@ -10,7 +10,7 @@ use tokio::sync::watch::{Receiver, Sender};
 
 const RETRY: Duration = Duration::from_secs(15);
 
-type Outcomes = BTreeMap<Program, Result<Found, String>>;
+pub(crate) type Outcomes = BTreeMap<Program, Result<Found, String>>;
 
 pub(crate) struct Programs {
     shelf: Shelf,
@@ -33,11 +33,11 @@ impl Observer for Log {
 }
 
 impl Programs {
-    pub fn new(shelf: Shelf) -> Self {
+    pub fn new(shelf: Shelf, programs: Vec<Program>) -> Self {
         Self {
             shelf,
             outcomes: Sender::default(),
-            needed: Program::CONTROL_PLANE.map(|program| (program, Notify::new())).into(),
+            needed: programs.into_iter().map(|program| (program, Notify::new())).collect(),
         }
     }
 
@@ -52,7 +52,7 @@ impl Programs {
             Some(Err(reason)) => reason.clone(),
             _ => "looking for its program".into(),
         };
-        self.needed[&program].notify_one();
+        self.needed.get(&program).into_iter().for_each(Notify::notify_one);
         Err(reason)
     }
 

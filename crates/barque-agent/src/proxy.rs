@@ -39,7 +39,7 @@ pub async fn serve_file(listener: TcpListener, path: &Path) -> Result<Infallible
         loop {
             sleep(PROBE_EVERY).await;
             if let Some(backends) = saved(path) {
-                crate::agent::update(&list, |list| *list = backends);
+                crate::base::update(&list, |list| *list = backends);
             }
         }
     };
@@ -56,20 +56,22 @@ pub async fn serve_cluster(listener: TcpListener, api: &Api, first: Backends, pa
     if own.ip().is_unspecified() {
         own = barque_core::node::loopback(own.port());
     }
-    let (api, wake, list) = (api.rerouted(&own.into())?, Notify::new(), watch::Sender::new(first));
+    let (direct, api, wake, list) = (api, api.rerouted(&own.into())?, Notify::new(), watch::Sender::new(first));
     let follow = async {
         loop {
             let backends = list.borrow().clone();
             if saved(path).as_ref() != Some(&backends) {
                 files::write(path, &backends.encode(), 0o644).unwrap_or_else(|error| tracing::warn!("{error}"));
             }
-            wake.notified().await;
-            match servers_of(&api).await {
-                Ok(servers) => crate::agent::update(&list, |list| list.servers = servers),
-                Err(_) => {
-                    sleep(READY_DEADLINE).await;
-                    wake.notify_one();
-                }
+            // The kubeconfig's own server is the way back in when every saved one has gone.
+            let listed = match servers_of(&api).await {
+                Err(_) => servers_of(direct).await,
+                listed => listed,
+            };
+            match listed {
+                Ok(servers) if servers != backends.servers => crate::base::update(&list, |list| list.servers = servers),
+                Ok(_) => wake.notified().await,
+                Err(_) => sleep(READY_DEADLINE).await,
             }
         }
     };

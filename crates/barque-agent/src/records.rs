@@ -1,19 +1,23 @@
-//! The two documents from which an agent starts.
+//! The two documents from which an agent starts: the node's record, and its copy of what the cluster says.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow};
 use barque_artifacts::{EtcdWanted, Shelf, Wanted};
+use barque_cluster::api::{Api, Login};
 use barque_cluster::etcd::Credentials;
 use barque_cluster::store::Store;
 use barque_core::certs::{Claims, KeyAlgorithm};
 use barque_core::identity::{Authority, Identity, KeyedCertificate};
 use barque_core::layout::Layout;
-use barque_core::node::{Host, NodeRecord};
+use barque_core::node::{Host, NodeRecord, Role, loopback};
 use barque_core::state::StateCopy;
+use barque_core::stored::Stored;
+use barque_core::worker::{NodeSettings, WorkerCopy};
 use barque_host::files::{self, Entry};
 use barque_host::twin;
 use barque_pki::{issue, seal};
+use barque_plan::node_settings;
 use jiff::{SignedDuration, Timestamp};
 
 #[derive(Debug, Clone)]
@@ -23,26 +27,112 @@ pub struct Records {
     pub copy: StateCopy,
 }
 
-const REJOIN: &str = "this master cannot start. Run `barque node remove` for it on another master, then `barque reset` and `barque join` here";
+const REJOIN: &str =
+    "this node cannot start. Run `barque node remove` for it on a master, then `barque reset` and `barque join` here";
+
+#[derive(Debug, Clone)]
+pub struct WorkerRecords {
+    pub layout: Layout,
+    pub node: NodeRecord,
+    pub copy: WorkerCopy,
+}
+
+#[derive(Debug, Clone)]
+pub enum Node {
+    Master(Box<Records>),
+    Worker(Box<WorkerRecords>),
+}
+
+fn read<T: Stored>(path: &Path) -> Result<Option<T>> {
+    twin::read(path).map_err(|error| match error {
+        twin::Error::BothDamaged(_) => anyhow!("{error}, so {REJOIN}"),
+        twin::Error::File(error) if error.kind() == std::io::ErrorKind::PermissionDenied => {
+            anyhow!("{error}. Run barque as the folder's owner, with sudo")
+        }
+        other => anyhow!("{other}"),
+    })
+}
+
+fn read_copy<T: Stored>(path: &Path) -> Result<T> {
+    read(path)?.with_context(|| format!("{} is missing, so {REJOIN}", path.display()))
+}
+
+impl Node {
+    pub fn load(layout: &Layout) -> Result<Option<Self>> {
+        let Some(node): Option<NodeRecord> = read(&layout.node_record())? else { return Ok(None) };
+        Ok(Some(match node.role {
+            Role::Master => Self::Master(Box::new(Records::new(layout, node, read_copy(&layout.state_copy())?))),
+            Role::Worker => Self::Worker(Box::new(WorkerRecords::new(layout, node, read_copy(&layout.worker_copy())?))),
+        }))
+    }
+
+    pub fn layout(&self) -> &Layout {
+        match self {
+            Self::Master(records) => &records.layout,
+            Self::Worker(records) => &records.layout,
+        }
+    }
+
+    pub fn record(&self) -> &NodeRecord {
+        match self {
+            Self::Master(records) => &records.node,
+            Self::Worker(records) => &records.node,
+        }
+    }
+
+    pub fn settings(&self) -> Result<NodeSettings> {
+        match self {
+            Self::Master(records) => {
+                Ok(node_settings::of(&records.copy.state, &records.identity()?.cluster_ca.trusted))
+            }
+            Self::Worker(records) => Ok(records.copy.settings.clone()),
+        }
+    }
+
+    pub fn shelf(&self) -> Shelf {
+        match self {
+            Self::Master(records) => records.shelf(),
+            Self::Worker(records) => worker_shelf(&records.node, &records.copy.settings),
+        }
+    }
+
+    /// Through this node's balancer: as an administrator on a master, and as the kubelet on a worker.
+    pub fn api(&self) -> Result<Api> {
+        let (ca, credentials) = match self {
+            Self::Master(records) => {
+                let ca = records.identity()?.cluster_ca;
+                (ca.trusted.clone(), passing_certificate(&ca, &["system:masters"])?)
+            }
+            Self::Worker(records) => (records.copy.settings.ca.clone(), records.copy.credentials.clone()),
+        };
+        Ok(Api::direct(&loopback(self.record().host.ports.balancer).into(), &ca, &Login::Certificate(&credentials))?)
+    }
+}
+
+pub fn worker_shelf(node: &NodeRecord, settings: &NodeSettings) -> Shelf {
+    Shelf::new(node.programs.clone(), Wanted { kubernetes: settings.version, etcd: EtcdWanted::Any })
+}
+
+impl WorkerRecords {
+    pub fn new(layout: &Layout, node: NodeRecord, copy: WorkerCopy) -> Self {
+        Self { layout: layout.clone().with_cert_dir(node.cert_dir.as_deref()), node, copy }
+    }
+
+    pub fn write(&self) -> Result<()> {
+        files::create_dir(self.layout.root())?;
+        twin::write(&self.layout.worker_copy(), &self.copy)?;
+        Ok(twin::write(&self.layout.node_record(), &self.node)?)
+    }
+}
 
 impl Records {
     pub fn new(layout: &Layout, node: NodeRecord, copy: StateCopy) -> Self {
         Self { layout: layout.clone().with_cert_dir(node.cert_dir.as_deref()), node, copy }
     }
 
-    /// `None` if the folder holds no node.
+    /// `None` if the folder holds no master.
     pub fn load(layout: &Layout) -> Result<Option<Self>> {
-        let explain = |error| match error {
-            twin::Error::BothDamaged(_) => anyhow!("{error}, so {REJOIN}"),
-            twin::Error::File(error) if error.kind() == std::io::ErrorKind::PermissionDenied => {
-                anyhow!("{error}. Run barque as the folder's owner, with sudo")
-            }
-            other => anyhow!("{other}"),
-        };
-        let Some(node) = twin::read(&layout.node_record()).map_err(explain)? else { return Ok(None) };
-        let copy = twin::read(&layout.state_copy()).map_err(explain)?;
-        let copy = copy.with_context(|| format!("{} is missing, so {REJOIN}", layout.state_copy().display()))?;
-        Ok(Some(Self::new(layout, node, copy)))
+        Ok(if let Some(Node::Master(records)) = Node::load(layout)? { Some(*records) } else { None })
     }
 
     /// The node record goes last: until it exists, nothing has happened.

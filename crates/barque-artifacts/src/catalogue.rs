@@ -4,6 +4,7 @@ use std::fmt;
 use std::sync::LazyLock;
 
 use barque_core::Invalid;
+use barque_core::node::{NodeRecord, Role};
 use barque_core::process::Component;
 use barque_core::secret::Secret;
 use barque_core::sources::{Publisher, Source};
@@ -16,6 +17,9 @@ use serde::Deserialize;
 struct Manifest {
     kubernetes: KubernetesVersions,
     etcd: Version,
+    containerd: Version,
+    runc: Version,
+    cni_plugins: Version,
     conda_forge: Vec<CondaPin>,
 }
 
@@ -39,6 +43,11 @@ static MANIFEST: LazyLock<Manifest> =
 
 pub fn default_kubernetes() -> Version {
     MANIFEST.kubernetes.default
+}
+
+/// The release of a series that barque is tested with.
+pub fn tested_in(series: (u16, u16)) -> Option<Version> {
+    MANIFEST.kubernetes.tested.iter().copied().find(|version| version.series() == series)
 }
 
 /// Refuses a series older than any tested, and remarks on a newer one.
@@ -85,11 +94,48 @@ pub enum Program {
     KubeControllerManager,
     KubeScheduler,
     Kubectl,
+    Kubelet,
+    KubeProxy,
+    Containerd,
+    ContainerdShim,
+    Ctr,
+    Runc,
+    Bridge,
+    HostLocal,
+    Loopback,
+    Portmap,
 }
 
 impl Program {
     pub const CONTROL_PLANE: [Self; 4] =
         [Self::Etcd, Self::KubeApiserver, Self::KubeControllerManager, Self::KubeScheduler];
+
+    pub const CONTAINERD: [Self; 3] = [Self::Containerd, Self::ContainerdShim, Self::Ctr];
+    pub const CNI: [Self; 4] = [Self::Bridge, Self::HostLocal, Self::Loopback, Self::Portmap];
+
+    /// Every program that a node's agent runs.
+    pub fn of_node(node: &NodeRecord, has_kube_proxy: bool) -> Vec<Self> {
+        let mut programs = if node.role == Role::Master { Self::CONTROL_PLANE.to_vec() } else { Vec::new() };
+        if let Some(kubelet) = &node.kubelet {
+            programs
+                .extend([Self::Kubelet].into_iter().chain(has_kube_proxy.then_some(Self::KubeProxy)).chain(Self::CNI));
+            match kubelet.host_runtime {
+                None => programs.extend(Self::CONTAINERD.into_iter().chain([Self::Runc])),
+                Some(_) => programs.extend(kubelet.images_dir.is_some().then_some(Self::Ctr)),
+            }
+        }
+        programs
+    }
+
+    /// Whether a host's own package will do, when nothing else is to be had.
+    pub(crate) fn may_come_from_path(self) -> bool {
+        self == Self::Runc || Self::CONTAINERD.contains(&self)
+    }
+
+    /// Whether its version matters, so that one from the operator's folder must be asked for it.
+    pub(crate) fn is_versioned(self) -> bool {
+        !self.may_come_from_path() && !Self::CNI.contains(&self)
+    }
 
     pub fn name(self) -> &'static str {
         match self {
@@ -98,12 +144,25 @@ impl Program {
             Self::KubeControllerManager => "kube-controller-manager",
             Self::KubeScheduler => "kube-scheduler",
             Self::Kubectl => "kubectl",
+            Self::Kubelet => "kubelet",
+            Self::KubeProxy => "kube-proxy",
+            Self::Containerd => "containerd",
+            Self::ContainerdShim => "containerd-shim-runc-v2",
+            Self::Ctr => "ctr",
+            Self::Runc => "runc",
+            Self::Bridge => "bridge",
+            Self::HostLocal => "host-local",
+            Self::Loopback => "loopback",
+            Self::Portmap => "portmap",
         }
     }
 
     /// `None` for the balancer, which is barque itself.
     pub fn of(component: Component) -> Option<Self> {
-        Self::CONTROL_PLANE.into_iter().find(|program| program.name() == component.name())
+        Self::CONTROL_PLANE
+            .into_iter()
+            .chain([Self::Containerd, Self::Kubelet, Self::KubeProxy])
+            .find(|program| program.name() == component.name())
     }
 
     pub(crate) fn version_arguments(self) -> &'static [&'static str] {
@@ -146,6 +205,7 @@ impl Wanted {
             }
             (Program::Kubectl, _) if version.minor.abs_diff(self.kubernetes.minor) <= 1 => return None,
             (Program::Etcd, _) => return None,
+            _ if !program.is_versioned() => return None,
             _ if version != self.kubernetes => format!("{} is wanted", self.kubernetes),
             _ => return None,
         };
@@ -191,45 +251,64 @@ pub(crate) fn package(source: &Source, program: Program, wanted: &Wanted, arch: 
 }
 
 fn official(mirror: Option<&str>, program: Program, wanted: &Wanted, arch: Arch) -> Package {
+    let release = |project: &str, version: Version| {
+        format!("{}/{project}/releases/download/v{version}", mirror.unwrap_or("https://github.com"))
+    };
+    let in_folder = |programs: &[Program], folder: &str| {
+        programs.iter().map(|&program| (program, format!("{folder}{program}"))).collect()
+    };
+    let (version, name, url, checksum, members);
     if program == Program::Etcd {
-        let version = match wanted.etcd {
+        version = match wanted.etcd {
             EtcdWanted::SeriesOf(other) if other.series() != MANIFEST.etcd.series() => other,
             _ => MANIFEST.etcd,
         };
-        let folder = format!("{}/etcd-io/etcd/releases/download/v{version}", mirror.unwrap_or("https://github.com"));
-        let name = format!("etcd-v{version}-linux-{arch}");
-        return Package {
-            version,
-            url: format!("{folder}/{name}.tar.gz").into(),
-            checksum: Checksum::Published(format!("{folder}/SHA256SUMS").into()),
-            format: Format::TarGz,
-            members: vec![(program, format!("{name}/etcd"))],
-            name,
+        name = format!("etcd-v{version}-linux-{arch}");
+        (url, checksum) = (
+            format!("{}/{name}.tar.gz", release("etcd-io/etcd", version)),
+            format!("{}/SHA256SUMS", release("etcd-io/etcd", version)),
+        );
+        members = in_folder(&[program], &format!("{name}/"));
+    } else if Program::CONTAINERD.contains(&program) {
+        version = MANIFEST.containerd;
+        name = format!("containerd-static-{version}-linux-{arch}");
+        url = format!("{}/{name}.tar.gz", release("containerd/containerd", version));
+        (checksum, members) = (format!("{url}.sha256sum"), in_folder(&Program::CONTAINERD, "bin/"));
+    } else if Program::CNI.contains(&program) {
+        version = MANIFEST.cni_plugins;
+        name = format!("cni-plugins-linux-{arch}-v{version}");
+        url = format!("{}/{name}.tgz", release("containernetworking/plugins", version));
+        (checksum, members) = (format!("{url}.sha256"), in_folder(&Program::CNI, ""));
+    } else {
+        version = if program == Program::Runc { MANIFEST.runc } else { wanted.kubernetes };
+        (name, members) = (format!("{program}-v{version}-linux-{arch}"), in_folder(&[program], ""));
+        (url, checksum) = if program == Program::Runc {
+            (
+                format!("{}/runc.{arch}", release("opencontainers/runc", version)),
+                format!("{}/runc.sha256sum", release("opencontainers/runc", version)),
+            )
+        } else {
+            let url =
+                format!("{}/release/v{version}/bin/linux/{arch}/{program}", mirror.unwrap_or("https://dl.k8s.io"));
+            (url.clone(), format!("{url}.sha256"))
         };
     }
-    let version = wanted.kubernetes;
-    let url = format!("{}/release/v{version}/bin/linux/{arch}/{program}", mirror.unwrap_or("https://dl.k8s.io"));
-    Package {
-        name: format!("{program}-v{version}-linux-{arch}"),
-        version,
-        checksum: Checksum::Published(format!("{url}.sha256").into()),
-        url: url.into(),
-        format: Format::Bare,
-        members: vec![(program, String::new())],
-    }
+    let format = if url.ends_with("gz") { Format::TarGz } else { Format::Bare };
+    Package { name, version, url: url.into(), checksum: Checksum::Published(checksum.into()), format, members }
 }
 
 fn conda_forge(mirror: Option<&str>, program: Program, wanted: &Wanted, arch: Arch) -> Result<Package, String> {
     let fits = |pin: &&CondaPin| {
         pin.arch == arch
             && pin.programs.contains(&program)
-            && (program == Program::Etcd || pin.version == wanted.kubernetes)
+            && (!program.name().starts_with("kube") || pin.version == wanted.kubernetes)
     };
     let Some(pin) = MANIFEST.conda_forge.iter().find(fits) else {
-        return Err(format!("barque knows no checksum of a build for this version on {arch}"));
+        return Err(format!("barque knows no build of it for this version on {arch}"));
     };
     let subdir = if arch == Arch::Amd64 { Subdir::Linux64 } else { Subdir::LinuxAarch64 };
-    let folder = match mirror {
+    let folder = if Program::CNI.contains(&program) { "lib/cni" } else { "bin" };
+    let channel = match mirror {
         Some(mirror) => format!("{mirror}/{subdir}/"),
         None => Channel::from_name("conda-forge", &ChannelConfig::default_with_root_dir("/".into()))
             .platform_url(subdir)
@@ -242,10 +321,10 @@ fn conda_forge(mirror: Option<&str>, program: Program, wanted: &Wanted, arch: Ar
     Ok(Package {
         name: name.to_owned(),
         version: pin.version,
-        url: format!("{folder}{}", pin.file).into(),
+        url: format!("{channel}{}", pin.file).into(),
         checksum: Checksum::Pinned(pin.sha256.clone()),
         format,
-        members: pin.programs.iter().map(|&program| (program, format!("bin/{program}"))).collect(),
+        members: pin.programs.iter().map(|&program| (program, format!("{folder}/{program}"))).collect(),
     })
 }
 
@@ -263,6 +342,18 @@ mod tests {
         assert_eq!(
             url(Program::KubeScheduler).expose(),
             "https://dl.k8s.io/release/v1.34.3/bin/linux/arm64/kube-scheduler"
+        );
+        assert_eq!(
+            url(Program::Ctr).expose(),
+            "https://github.com/containerd/containerd/releases/download/v1.7.28/containerd-static-1.7.28-linux-arm64.tar.gz"
+        );
+        assert_eq!(
+            url(Program::Runc).expose(),
+            "https://github.com/opencontainers/runc/releases/download/v1.3.3/runc.arm64"
+        );
+        assert_eq!(
+            url(Program::Portmap).expose(),
+            "https://github.com/containernetworking/plugins/releases/download/v1.8.0/cni-plugins-linux-arm64-v1.8.0.tgz"
         );
         assert_eq!(
             url(Program::Etcd).expose(),

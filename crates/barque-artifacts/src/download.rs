@@ -19,13 +19,14 @@ const LARGEST_LISTING: usize = 1 << 20;
 pub(crate) const LARGEST_DOWNLOAD: u64 = 2 << 30;
 
 /// Follows the usual proxy variables.
+fn builder() -> reqwest::ClientBuilder {
+    Client::builder()
+        .connect_timeout(CONNECT_TIMEOUT)
+        .read_timeout(STALL_TIMEOUT)
+        .user_agent(concat!("barque/", env!("CARGO_PKG_VERSION")))
+}
+
 pub(crate) fn client() -> Result<Client, Failure> {
-    let builder = || {
-        Client::builder()
-            .connect_timeout(CONNECT_TIMEOUT)
-            .read_timeout(STALL_TIMEOUT)
-            .user_agent(concat!("barque/", env!("CARGO_PKG_VERSION")))
-    };
     // A host without root certificates can still use a plain-HTTP mirror.
     builder()
         .build()
@@ -66,16 +67,20 @@ pub(crate) async fn expected_sha256(client: &Client, package: &Package) -> Resul
         Checksum::Pinned(sha256) => return Ok(sha256.clone()),
         Checksum::Published(url) => url,
     };
-    let mut response = successful(url, client.get(url.expose()).send().await.map_err(transfer_failure(url))?)?;
-    let mut listing = Vec::new();
-    while let Some(chunk) =
-        response.chunk().await.map_err(transfer_failure(url))?.filter(|_| listing.len() < LARGEST_LISTING)
-    {
-        listing.extend_from_slice(&chunk);
-    }
     let file = package.url.expose().rsplit('/').next().unwrap_or_default();
-    checksum_in(&String::from_utf8_lossy(&listing), file)
+    checksum_in(&small_text(client, url).await?, file)
         .ok_or_else(|| Failure::NoChecksum { url: shown(url), file: file.into() })
+}
+
+async fn small_text(client: &Client, url: &Secret) -> Result<String, Failure> {
+    let mut response = successful(url, client.get(url.expose()).send().await.map_err(transfer_failure(url))?)?;
+    let mut bytes = Vec::new();
+    while let Some(chunk) =
+        response.chunk().await.map_err(transfer_failure(url))?.filter(|_| bytes.len() < LARGEST_LISTING)
+    {
+        bytes.extend_from_slice(&chunk);
+    }
+    Ok(String::from_utf8_lossy(&bytes).into_owned())
 }
 
 fn checksum_in(listing: &str, file: &str) -> Option<String> {
@@ -139,6 +144,12 @@ async fn append(
         observer.progress(&package.name, done, total);
     }
     Ok(())
+}
+
+/// A small text from a server that the host's own root certificates vouch for.
+pub async fn fetch_text(url: &Secret) -> Result<String, String> {
+    let fetch = async { small_text(&builder().https_only(true).build().map_err(transfer_failure(url))?, url).await };
+    fetch.await.map_err(|failure| failure.to_string())
 }
 
 #[cfg(test)]

@@ -6,8 +6,10 @@ mod download;
 mod shelf;
 mod unpack;
 
-pub use catalogue::{Arch, EtcdWanted, Program, Wanted, default_kubernetes, version_note};
+pub use catalogue::{Arch, EtcdWanted, Program, Wanted, default_kubernetes, tested_in, version_note};
+pub use download::fetch_text;
 pub use shelf::{Found, Missing, Shelf};
+pub use unpack::decompressed;
 
 /// Hears how downloads go. The library itself prints nothing.
 pub trait Observer: Sync {

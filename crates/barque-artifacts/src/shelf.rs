@@ -16,12 +16,13 @@ use crate::catalogue::{self, Arch, Program, Wanted};
 #[derive(Debug, Clone)]
 pub struct Found {
     pub path: PathBuf,
-    pub version: Version,
+    /// Missing where it does not matter.
+    pub version: Option<Version>,
     stamp: Option<Stamp>,
 }
 
 impl Found {
-    fn new(path: PathBuf, version: Version) -> Self {
+    fn new(path: PathBuf, version: Option<Version>) -> Self {
         Self { stamp: Stamp::of(&path), path, version }
     }
 
@@ -84,6 +85,18 @@ impl Shelf {
     }
 
     pub async fn get(&self, program: Program, observer: &dyn Observer) -> Result<Found, Missing> {
+        self.get_named_or_published(program, observer).await.or_else(|mut missing| {
+            let search =
+                std::env::var_os("PATH").filter(|_| program.may_come_from_path()).ok_or_else(|| missing.clone())?;
+            missing.attempts.push("PATH: it is not installed".into());
+            let path = std::env::split_paths(&search)
+                .map(|folder| folder.join(program.name()))
+                .find(|path| path.is_absolute() && Stamp::of(path).is_some());
+            path.map(|path| Found::new(path, None)).ok_or(missing)
+        })
+    }
+
+    async fn get_named_or_published(&self, program: Program, observer: &dyn Observer) -> Result<Found, Missing> {
         let mut attempts = Vec::new();
         if let Some(bin_dir) = &self.settings.bin_dir {
             match self.in_bin_dir(bin_dir, program).await {
@@ -94,7 +107,7 @@ impl Shelf {
         let may_download = !self.settings.sources.0.is_empty();
         let offers =
             self.offers(program, if may_download { self.settings.sources.clone() } else { Sources::default() });
-        let found = |entry: &Entry| Found::new(entry.path(program), entry.package().version);
+        let found = |entry: &Entry| Found::new(entry.path(program), Some(entry.package().version));
         if let Some(entry) =
             offers.iter().filter_map(|(_, offer)| offer.as_ref().ok()).find(|entry| entry.holds(program))
         {
@@ -135,13 +148,16 @@ impl Shelf {
     }
 
     async fn in_bin_dir(&self, bin_dir: &Path, program: Program) -> Result<Found, String> {
-        let folders = [bin_dir.join(format!("v{}", self.wanted.kubernetes)), bin_dir.to_owned()];
+        let folders = [bin_dir.join(format!("v{}", self.wanted.kubernetes)), bin_dir.join("cni"), bin_dir.to_owned()];
         let path = folders
             .iter()
             .map(|folder| folder.join(program.name()))
             .find(|path| path.exists())
             .ok_or_else(|| format!("it holds no {program}"))?;
+        if !program.is_versioned() {
+            return Ok(Found::new(path, None));
+        }
         let version = version_of(program, &path).await?;
-        self.wanted.objection(program, version).map_or_else(|| Ok(Found::new(path, version)), Err)
+        self.wanted.objection(program, version).map_or_else(|| Ok(Found::new(path, Some(version))), Err)
     }
 }

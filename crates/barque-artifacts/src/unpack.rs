@@ -1,7 +1,7 @@
 //! Taking named members out of archives. An archive's own paths are never written to.
 
 use std::fs::File;
-use std::io::{self, BufReader, Read};
+use std::io::{self, BufRead, BufReader, Read};
 use std::path::Path;
 
 use crate::catalogue::{Format, Package, Program};
@@ -35,4 +35,14 @@ fn from_tar(reader: impl Read, package: &Package, install: Install<'_>) -> io::R
         }
     }
     Ok(())
+}
+
+/// The content of a file that may be compressed with gzip or zstd.
+pub fn decompressed(path: &Path) -> io::Result<Box<dyn Read + Send>> {
+    let mut file = BufReader::new(File::open(path)?);
+    Ok(match file.fill_buf()? {
+        [0x1f, 0x8b, ..] => Box::new(flate2::bufread::MultiGzDecoder::new(file)),
+        [0x28, 0xb5, 0x2f, 0xfd, ..] => Box::new(zstd::Decoder::with_buffer(file)?),
+        _ => Box::new(file),
+    })
 }

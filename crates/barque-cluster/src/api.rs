@@ -1,5 +1,8 @@
 //! The Kubernetes API, as JSON. Untyped objects keep the fields of newer releases.
 
+mod exec;
+mod watch;
+
 use std::path::Path;
 use std::time::Duration;
 
@@ -12,10 +15,10 @@ use http_body_util::BodyExt;
 use kube::client::Body;
 use kube::config::{KubeConfigOptions, Kubeconfig};
 use serde_json::Value;
+pub use watch::Mirror;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
-const WATCH_LIFETIME: Duration = Duration::from_secs(600);
 
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
 pub enum Error {
@@ -25,6 +28,9 @@ pub enum Error {
     Transport { server: String, cause: String },
     #[error("{0}")]
     Config(String),
+    /// A command in a pod failed, or could not be started.
+    #[error("{0}")]
+    Command(String),
 }
 
 impl Error {
@@ -165,7 +171,11 @@ impl Api {
     }
 
     pub async fn create(&self, object: &Value) -> Result<Value, Error> {
-        self.call(Method::POST, &collection_of(object), Some(("application/json", object))).await
+        self.post(&collection_of(object), object).await
+    }
+
+    pub async fn post(&self, path: &str, object: &Value) -> Result<Value, Error> {
+        self.call(Method::POST, path, Some(("application/json", object))).await
     }
 
     /// Server-side apply: makes the object's fields so, and leaves other people's fields alone.
@@ -195,28 +205,6 @@ impl Api {
     /// Whether there was anything to delete.
     pub async fn delete(&self, path: &str) -> Result<bool, Error> {
         Ok(unless_missing(self.call(Method::DELETE, path, None).await)?.is_some())
-    }
-
-    /// Calls `changed` whenever something in the collection may have changed, for ever.
-    pub async fn watch(&self, collection: &str, changed: impl Fn()) -> ! {
-        loop {
-            // Whoever hears `changed` reads again, and meets any lasting failure there.
-            let _ = self.watch_once(collection, &changed).await;
-            tokio::time::sleep(Duration::from_millis(500)).await;
-        }
-    }
-
-    async fn watch_once(&self, collection: &str, changed: impl Fn()) -> Result<(), Error> {
-        let separator = if collection.contains('?') { '&' } else { '?' };
-        let path =
-            format!("{collection}{separator}watch=true&resourceVersion=0&timeoutSeconds={}", WATCH_LIFETIME.as_secs());
-        let mut body = self.in_time(self.open(Method::GET, &path, None)).await?;
-        changed();
-        while let Ok(Some(frame)) = tokio::time::timeout(WATCH_LIFETIME + REQUEST_TIMEOUT, body.frame()).await {
-            frame.map_err(|error| self.transport(&error))?;
-            changed();
-        }
-        Ok(())
     }
 }
 

@@ -21,7 +21,9 @@ const REQUEST_TIMEOUT: Duration = Duration::from_secs(3);
 pub enum Error {
     #[error("no cluster answers at {server}: {cause}. Check the address, and that a master is up")]
     Unreachable { server: Endpoint, cause: String },
-    #[error("the cluster does not let anonymous clients read cluster-info, so a token cannot discover it")]
+    #[error(
+        "the cluster does not let anonymous clients read cluster-info, so a token cannot discover it. Join with --discovery-file and --tls-bootstrap-token"
+    )]
     Private,
     #[error(
         "the cluster knows no token with the id {0}: it has expired, was deleted, or is for another cluster. Make one with `barque token create --print-join-command`"
@@ -35,7 +37,9 @@ pub enum Error {
         "the server at {server} does not belong to the expected CA ({cause}). Something may be intercepting the connection"
     )]
     Impostor { server: Endpoint, cause: String },
-    #[error("the cluster's cluster-info is malformed: {0}")]
+    #[error("the server at {0} does not belong to the CA in the discovery file. Check that the file is this cluster's")]
+    WrongCa(Endpoint),
+    #[error("the description of the cluster is malformed: {0}")]
     Malformed(String),
 }
 
@@ -48,14 +52,30 @@ pub struct ClusterInfo {
 
 impl ClusterInfo {
     pub fn parse(kubeconfig: &str) -> Result<Self, Error> {
+        Self::parse_with(kubeconfig, |_| None)
+    }
+
+    /// For a discovery file, whose CA may be in another file that `read` can fetch.
+    pub fn parse_with(kubeconfig: &str, read: impl Fn(&str) -> Option<String>) -> Result<Self, Error> {
         let malformed = |what: &str| Error::Malformed(what.into());
         let config: Value = yaml::from_str(kubeconfig).map_err(|error| malformed(&error.0))?;
-        let Some([entry]) = config["clusters"].as_array().map(Vec::as_slice) else {
-            return Err(malformed("it must hold exactly one cluster"));
+        let is_named = |entry: &&Value, name: &Value| entry["name"] == *name;
+        let context = config["contexts"]
+            .as_array()
+            .into_iter()
+            .flatten()
+            .find(|entry| is_named(entry, &config["current-context"]));
+        let entry = match config["clusters"].as_array().map(Vec::as_slice).unwrap_or_default() {
+            [only] => Some(only),
+            several => {
+                context.and_then(|context| several.iter().find(|entry| is_named(entry, &context["context"]["cluster"])))
+            }
         };
+        let entry = entry.ok_or_else(|| malformed("it must hold one cluster, or a current context"))?;
         let ca = entry["cluster"]["certificate-authority-data"]
             .as_str()
             .and_then(|text| String::from_utf8(BASE64.decode(text).ok()?).ok());
+        let ca = ca.or_else(|| read(entry["cluster"]["certificate-authority"].as_str()?));
         let server = entry["cluster"]["server"].as_str().and_then(|text| text.parse().ok());
         Ok(Self {
             server: server.ok_or_else(|| malformed("it names no server"))?,
@@ -72,21 +92,27 @@ pub struct Signed {
     pub server_time: Option<Timestamp>,
 }
 
-async fn fetch(server: &Endpoint, tls: &Tls) -> Result<(Reply, Value), Error> {
+async fn request(server: &Endpoint, tls: &Tls, path: &str) -> Result<Reply, Error> {
     let unreachable = |cause: String| Error::Unreachable { server: server.clone(), cause };
-    let reply = match tokio::time::timeout(REQUEST_TIMEOUT, https::get(server, tls, CLUSTER_INFO)).await {
-        Ok(Ok(reply)) => reply,
-        Ok(Err(https::Error::Untrusted(cause))) => return Err(Error::Impostor { server: server.clone(), cause }),
-        Ok(Err(error)) => return Err(unreachable(error.to_string())),
-        Err(_) => return Err(unreachable("no answer in time".into())),
-    };
+    match tokio::time::timeout(REQUEST_TIMEOUT, https::get(server, tls, path)).await {
+        Ok(Ok(reply)) => Ok(reply),
+        Ok(Err(https::Error::Untrusted(cause))) => Err(Error::Impostor { server: server.clone(), cause }),
+        Ok(Err(error)) => Err(unreachable(error.to_string())),
+        Err(_) => Err(unreachable("no answer in time".into())),
+    }
+}
+
+async fn fetch(server: &Endpoint, tls: &Tls) -> Result<(Reply, Value), Error> {
+    let reply = request(server, tls, CLUSTER_INFO).await?;
     match reply.status {
         200 => {
             let map: Value = serde_json::from_str(&reply.body).map_err(|error| Error::Malformed(error.to_string()))?;
             Ok((reply, map["data"].clone()))
         }
         401 | 403 => Err(Error::Private),
-        status => Err(unreachable(format!("it answered {status} for cluster-info"))),
+        status => {
+            Err(Error::Unreachable { server: server.clone(), cause: format!("it answered {status} for cluster-info") })
+        }
     }
 }
 
@@ -139,4 +165,18 @@ pub async fn verify(server: &Endpoint, signed: &Signed, pins: &[CaPin]) -> Resul
         return Err(Error::Impostor { server: server.clone(), cause: "its two answers differ".into() });
     }
     Ok(confirmed)
+}
+
+/// For file discovery: the server's clock, read before any certificate is checked.
+pub async fn server_time(server: &Endpoint) -> Result<Option<Timestamp>, Error> {
+    patiently(async || request(server, &Tls::unverified(), "/version").await).await.map(|reply| reply.date)
+}
+
+/// For file discovery: proves that the server belongs to the file's CA, before a token is sent to it.
+pub async fn confirm(info: &ClusterInfo) -> Result<(), Error> {
+    let tls = Tls::trusting(&info.ca, None).map_err(|error| Error::Malformed(format!("its CA: {error}")))?;
+    patiently(async || request(&info.server, &tls, "/version").await).await.map(drop).map_err(|error| match error {
+        Error::Impostor { server, .. } => Error::WrongCa(server),
+        other => other,
+    })
 }

@@ -19,6 +19,8 @@ use tonic::transport::Channel;
 use tonic::{Request, Streaming};
 use tonic_prost::ProstCodec;
 
+use crate::grpc;
+
 /// Beyond an election, and a slow disk's sync.
 const TIMEOUT: Duration = Duration::from_secs(4);
 
@@ -127,8 +129,7 @@ impl Client {
     }
 
     fn failure(&self, status: &tonic::Status) -> Error {
-        let root = std::iter::successors(std::error::Error::source(status), |&error| error.source()).last();
-        self.error(&root.map_or_else(|| status.message().to_owned(), ToString::to_string))
+        self.error(&grpc::reason(status))
     }
 
     async fn in_time<T>(&self, call: impl Future<Output = Result<T, tonic::Status>>) -> Result<T, Error> {
@@ -138,20 +139,12 @@ impl Client {
             .map_err(|status| self.failure(&status))
     }
 
-    async fn grpc(&self) -> Result<tonic::client::Grpc<Channel>, tonic::Status> {
-        let mut grpc = tonic::client::Grpc::new(self.channel.clone());
-        grpc.ready().await.map_err(|error| tonic::Status::from_error(error.into()))?;
-        Ok(grpc)
-    }
-
     async fn call<Q: Message + 'static, A: Message + Default + 'static>(
         &self,
         path: &'static str,
         request: Request<Q>,
     ) -> Result<A, Error> {
-        let call =
-            async { self.grpc().await?.unary(request, PathAndQuery::from_static(path), ProstCodec::default()).await };
-        self.in_time(call).await.map(tonic::Response::into_inner)
+        self.in_time(grpc::unary(&self.channel, path, request)).await
     }
 
     async fn command<Q: Message + 'static>(&self, path: &'static str, message: Q) -> Result<(), Error> {
@@ -164,7 +157,7 @@ impl Client {
         requests: impl Stream<Item = Q> + Send + 'static,
     ) -> Result<Streaming<A>, Error> {
         let call = async {
-            self.grpc()
+            grpc::ready(&self.channel)
                 .await?
                 .streaming(needing_leader(requests), PathAndQuery::from_static(path), ProstCodec::default())
                 .await

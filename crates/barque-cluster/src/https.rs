@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use barque_core::certs::CertificateInfo;
 use barque_core::names::{API_TLS_NAME, Endpoint};
+use barque_core::secret::Secret;
 use bytes::Bytes;
 use http_body_util::{BodyExt, Empty, Limited};
 use hyper::client::conn::http1::{self, SendRequest};
@@ -12,6 +13,7 @@ use hyper_util::rt::TokioIo;
 use jiff::Timestamp;
 use rustls::ClientConfig;
 use rustls::pki_types::ServerName;
+use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::TcpStream;
 use tokio::task::JoinHandle;
 use tokio_rustls::TlsConnector;
@@ -60,6 +62,8 @@ pub struct Connection {
     sender: SendRequest<Empty<Bytes>>,
     driver: JoinHandle<Result<(), hyper::Error>>,
     authority: String,
+    /// Sent with every request.
+    pub bearer: Option<Secret>,
     pub certificate: CertificateInfo,
 }
 
@@ -76,18 +80,27 @@ impl Connection {
             .await
             .map_err(|error| Error::Connect(error.to_string()))?;
         tcp.set_nodelay(true).map_err(exchange)?;
+        Self::over(tcp, server.to_string(), tls).await
+    }
+
+    pub async fn over(
+        transport: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
+        authority: String,
+        tls: &Tls,
+    ) -> Result<Self, Error> {
         let name = ServerName::try_from(API_TLS_NAME).map_err(exchange)?;
-        let stream = TlsConnector::from(Arc::clone(&tls.0)).connect(name, tcp).await.map_err(|error| {
-            match error.get_ref().and_then(|inner| inner.downcast_ref()) {
-                Some(rustls::Error::InvalidCertificate(reason)) => Error::Untrusted(reason.to_string()),
-                _ => exchange(error),
-            }
-        })?;
+        let stream =
+            TlsConnector::from(Arc::clone(&tls.0)).connect(name, transport).await.map_err(|error| {
+                match error.get_ref().and_then(|inner| inner.downcast_ref()) {
+                    Some(rustls::Error::InvalidCertificate(reason)) => Error::Untrusted(reason.to_string()),
+                    _ => exchange(error),
+                }
+            })?;
         let der =
             stream.get_ref().1.peer_certificates().and_then(<[_]>::first).map(|der| der.as_ref()).unwrap_or_default();
         let certificate = barque_pki::inspect::describe(der).map_err(exchange)?;
         let (sender, connection) = http1::handshake(TokioIo::new(stream)).await.map_err(exchange)?;
-        Ok(Self { sender, driver: tokio::spawn(connection), authority: server.to_string(), certificate })
+        Ok(Self { sender, driver: tokio::spawn(connection), authority, bearer: None, certificate })
     }
 
     pub fn is_closed(&self) -> bool {
@@ -95,8 +108,11 @@ impl Connection {
     }
 
     pub async fn get(&mut self, path: &str) -> Result<Reply, Error> {
-        let request =
-            http::Request::get(path).header("host", &self.authority).header("user-agent", "barque").body(Empty::new());
+        let mut request = http::Request::get(path).header("host", &self.authority).header("user-agent", "barque");
+        if let Some(token) = &self.bearer {
+            request = request.header("authorization", format!("Bearer {}", token.expose()));
+        }
+        let request = request.body(Empty::new());
         self.sender.ready().await.map_err(exchange)?;
         let (head, body) = self.sender.send_request(request.map_err(exchange)?).await.map_err(exchange)?.into_parts();
         let body =
@@ -112,4 +128,21 @@ impl Connection {
 /// One request on a connection of its own.
 pub async fn get(server: &Endpoint, tls: &Tls, path: &str) -> Result<Reply, Error> {
     Connection::open(server, tls).await?.get(path).await
+}
+
+/// The status of a plain-HTTP health check, as the kubelet and kube-proxy serve them.
+pub async fn plain_status(address: std::net::SocketAddr, path: &str) -> Result<u16, Error> {
+    let tcp = TcpStream::connect(address).await.map_err(|error| Error::Connect(error.to_string()))?;
+    let (mut sender, connection) = http1::handshake(TokioIo::new(tcp)).await.map_err(exchange)?;
+    let request = http::Request::get(path)
+        .header("host", address.to_string())
+        .header("connection", "close")
+        .body(Empty::<Bytes>::new());
+    let (response, _) = tokio::join!(
+        async {
+            sender.send_request(request.map_err(exchange)?).await.map(|response| response.status()).map_err(exchange)
+        },
+        connection
+    );
+    Ok(response?.as_u16())
 }

@@ -1,8 +1,10 @@
 //! etcd and Kubernetes operations, in barque's own types.
 
 pub mod api;
+pub mod cri;
 pub mod discovery;
 pub mod etcd;
+mod grpc;
 pub mod https;
 pub mod store;
 pub mod wait;

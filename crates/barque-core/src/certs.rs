@@ -65,6 +65,16 @@ impl Claims {
     }
 }
 
+/// What a certificate signing request asks for, once its own signature has been checked.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Asked {
+    pub common_names: Vec<String>,
+    pub groups: Vec<String>,
+    pub names: Vec<San>,
+    /// Email addresses, URIs, and names that are not well formed.
+    pub has_other_names: bool,
+}
+
 pub const LEAF_LIFETIME: SignedDuration = SignedDuration::from_hours(365 * 24);
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]

@@ -2,6 +2,19 @@
 
 use std::path::{Path, PathBuf};
 
+use crate::process::Component;
+
+/// The places outside the data folder that runtimes, CSI drivers and CNI installers expect.
+pub mod system {
+    pub const KUBELET: &str = "/var/lib/kubelet";
+    /// The usual folder first, then those in which distributions' runtimes look.
+    pub const CNI_PROGRAMS: [&str; 3] = ["/opt/cni/bin", "/usr/lib/cni", "/usr/libexec/cni"];
+    pub const CNI_CONFIG: &str = "/etc/cni/net.d/10-barque.conflist";
+    /// Emptied by a reboot, like the containers that it describes.
+    pub const RUN: &str = "/run/barque";
+    pub const CONTAINERD_SOCKET: &str = "/run/barque/containerd.sock";
+}
+
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Layout {
     root: PathBuf,
@@ -47,11 +60,15 @@ impl Layout {
         self.root.join("state.json")
     }
 
+    pub fn worker_copy(&self) -> PathBuf {
+        self.root.join("worker.json")
+    }
+
     pub fn repair_log(&self) -> PathBuf {
         self.root.join("repairs.json")
     }
 
-    /// `user` is `admin`, `super-admin`, `controller-manager` or `scheduler`, as with kubeadm.
+    /// `user` is `admin`, `super-admin`, `controller-manager`, `scheduler` or `kubelet`, as with kubeadm.
     pub fn kubeconfig(&self, user: &str) -> PathBuf {
         self.root.join(format!("{user}.conf"))
     }
@@ -71,6 +88,30 @@ impl Layout {
 
     pub fn backends(&self) -> PathBuf {
         self.config_dir().join("backends.json")
+    }
+
+    /// A component's own configuration file.
+    pub fn config_of(&self, component: Component) -> PathBuf {
+        self.config_dir()
+            .join(format!("{component}.{}", if component == Component::Containerd { "toml" } else { "yaml" }))
+    }
+
+    /// Where a worker's kubelet keeps the certificates that it renews by itself.
+    pub fn kubelet_pki(&self) -> PathBuf {
+        self.pki.join("kubelet")
+    }
+
+    pub fn kubelet_client_pair(&self) -> PathBuf {
+        self.kubelet_pki().join("kubelet-client-current.pem")
+    }
+
+    /// Links to the programs that others look up by name.
+    pub fn bin(&self) -> PathBuf {
+        self.root.join("bin")
+    }
+
+    pub fn containerd_data(&self) -> PathBuf {
+        self.root.join("containerd")
     }
 
     pub fn etcd_data(&self) -> PathBuf {
@@ -105,9 +146,30 @@ impl Layout {
     /// Everything that barque makes in a data folder. The records come last, so that a removal
     /// that is cut short can be run again.
     pub fn contents(&self) -> Vec<PathBuf> {
-        let folders = ["etcd", "pki", "config", "logs", "set-aside", "programs", "kubectl-cache", "proxy", "run"];
-        let kubeconfigs = ["admin", "super-admin", "controller-manager", "scheduler"].map(|user| self.kubeconfig(user));
-        let records = ["repairs.json", "node.json", "node.json.spare", "state.json", "state.json.spare"];
+        let folders = [
+            "containerd",
+            "bin",
+            "etcd",
+            "pki",
+            "config",
+            "logs",
+            "set-aside",
+            "programs",
+            "kubectl-cache",
+            "proxy",
+            "run",
+        ];
+        let kubeconfigs =
+            ["admin", "super-admin", "controller-manager", "scheduler", "kubelet"].map(|user| self.kubeconfig(user));
+        let records = [
+            "repairs.json",
+            "node.json",
+            "node.json.spare",
+            "state.json",
+            "state.json.spare",
+            "worker.json",
+            "worker.json.spare",
+        ];
         let within = |name: &str| self.root.join(name);
         folders.map(within).into_iter().chain(kubeconfigs).chain(records.map(within)).collect()
     }

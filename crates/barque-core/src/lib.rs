@@ -5,6 +5,8 @@ mod text;
 
 pub mod backends;
 pub mod certs;
+pub mod config;
+pub mod extra_args;
 pub mod identity;
 pub mod layout;
 pub mod names;
@@ -19,6 +21,7 @@ pub mod state;
 pub mod stored;
 pub mod token;
 pub mod version;
+pub mod worker;
 pub mod yaml;
 
-pub use text::{Invalid, causes, list};
+pub use text::{Invalid, causes, list, merge};

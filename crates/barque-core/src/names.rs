@@ -79,6 +79,18 @@ impl FromStr for San {
     }
 }
 
+impl San {
+    /// Whether a certificate with this name is valid for `host`.
+    pub fn covers(&self, host: &Self) -> bool {
+        match (self, host) {
+            (Self::Dns(name), Self::Dns(host)) if name.starts_with("*.") => {
+                host.split_once('.').is_some_and(|(_, domain)| domain == &name[2..])
+            }
+            _ => self == host,
+        }
+    }
+}
+
 impl From<IpAddr> for San {
     fn from(address: IpAddr) -> Self {
         Self::Ip(address.to_canonical())
@@ -149,8 +161,9 @@ stored_as_text!(Endpoint);
 
 #[cfg(test)]
 mod tests {
-    use super::*;
     use proptest::prelude::*;
+
+    use super::*;
 
     #[test]
     fn spellings_of_one_name_are_equal() {

@@ -7,6 +7,7 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
+use crate::extra_args::ExtraArgs;
 use crate::names::{DEFAULT_API_PORT, Name, San};
 use crate::sources::ProgramSettings;
 use crate::stored::Stored;
@@ -69,7 +70,7 @@ pub fn loopback(port: u16) -> SocketAddr {
     (Ipv4Addr::LOCALHOST, port).into()
 }
 
-/// What the other masters know about a master.
+/// A node's names, address and ports. A master's are part of the state.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Host {
@@ -110,15 +111,46 @@ impl Host {
     }
 }
 
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum Role {
+    Master,
+    Worker,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Taint {
+    pub key: String,
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    pub value: String,
+    pub effect: String,
+}
+
+/// How this host runs pods.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct KubeletHost {
+    /// The socket of the host's own runtime; missing if the agent runs containerd. It is chosen
+    /// once, so that a runtime that is slow to boot does not get a rival.
+    pub host_runtime: Option<PathBuf>,
+    pub images_dir: Option<PathBuf>,
+    /// Missing for the default: none on a worker, and kubeadm's on a master that is not alone.
+    pub taints: Option<Vec<Taint>>,
+    pub extra_args: ExtraArgs,
+}
+
 /// Everything that an agent needs besides the cluster's state.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct NodeRecord {
     pub host: Host,
+    pub role: Role,
     pub opening_key: OpeningKey,
     /// Set by `--cert-dir`; otherwise `pki` in the data folder.
     pub cert_dir: Option<PathBuf>,
     pub programs: ProgramSettings,
+    /// Missing on a master that runs no pods.
+    pub kubelet: Option<KubeletHost>,
 }
 
 impl Stored for NodeRecord {

@@ -13,10 +13,24 @@ pub enum Component {
     ApiServer,
     ControllerManager,
     Scheduler,
+    Containerd,
+    Kubelet,
+    KubeProxy,
 }
 
 impl Component {
-    pub const ALL: [Self; 5] = [Self::Balancer, Self::Etcd, Self::ApiServer, Self::ControllerManager, Self::Scheduler];
+    pub const ALL: [Self; 8] = [
+        Self::Balancer,
+        Self::Etcd,
+        Self::ApiServer,
+        Self::ControllerManager,
+        Self::Scheduler,
+        Self::Containerd,
+        Self::Kubelet,
+        Self::KubeProxy,
+    ];
+    pub const OF_MASTER: [Self; 5] =
+        [Self::Balancer, Self::Etcd, Self::ApiServer, Self::ControllerManager, Self::Scheduler];
 
     pub fn name(self) -> &'static str {
         match self {
@@ -25,6 +39,9 @@ impl Component {
             Self::ApiServer => "kube-apiserver",
             Self::ControllerManager => "kube-controller-manager",
             Self::Scheduler => "kube-scheduler",
+            Self::Containerd => "containerd",
+            Self::Kubelet => "kubelet",
+            Self::KubeProxy => "kube-proxy",
         }
     }
 }

@@ -52,9 +52,7 @@ impl Report {
     pub fn first_unready(&self) -> Option<String> {
         let component = Component::ALL
             .into_iter()
-            .filter(|&c| c != Component::Balancer)
-            .chain([Component::Balancer])
-            .find(|&c| !self.is_ready(c))?;
+            .find(|&component| self.component(component).is_some_and(|report| !report.ready))?;
         let detail = self.component(component).and_then(|report| report.detail.as_deref());
         Some(format!("{component}: {}", detail.unwrap_or("starting")))
     }
@@ -146,8 +144,8 @@ pub struct MasterStatus {
 pub struct AgentStatus {
     pub report: Report,
     pub standing: Standing,
-    /// From the latest state that the agent has seen.
-    pub cluster: ClusterStatus,
+    /// From the latest state that the agent has seen. A worker sees none.
+    pub cluster: Option<ClusterStatus>,
     /// Why etcd cannot be read, if it cannot. The other masters' reports are then missing.
     pub store_error: Option<String>,
 }
@@ -157,7 +155,7 @@ impl Stored for AgentStatus {
     const FORMAT: u32 = 1;
 }
 
-/// How this master stands towards the cluster.
+/// How this node stands towards the cluster.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub enum Standing {

@@ -4,15 +4,19 @@ use std::collections::BTreeSet;
 use std::net::IpAddr;
 
 use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
 
 use crate::Invalid;
 use crate::certs::KeyAlgorithm;
+use crate::extra_args::ExtraArgs;
 use crate::names::{Endpoint, Name, San};
-use crate::network::Ranges;
+use crate::network::{Ranges, nth_address};
 use crate::version::Version;
 
 /// Go's TLS client refuses a certificate message over 256 KiB; this many names stay well below.
 pub const MAX_EXTRA_NAMES: usize = 256;
+pub const DEFAULT_IMAGE_REPOSITORY: &str = "registry.k8s.io";
+const LARGEST_SPEC: usize = 256 << 10;
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
@@ -25,6 +29,54 @@ pub struct ClusterSpec {
     pub api_server: ApiServerSpec,
     #[serde(default)]
     pub key_algorithm: KeyAlgorithm,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub etcd: FlagsOnly,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub controller_manager: FlagsOnly,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub scheduler: Passthrough,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub kubelet: Passthrough,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub kube_proxy: Passthrough,
+    pub image_repository: String,
+    pub dns: DnsSpec,
+}
+
+fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+pub struct FlagsOnly {
+    #[serde(default)]
+    pub extra_args: ExtraArgs,
+}
+
+/// The fields of a component's own configuration file, and further flags for it.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Passthrough {
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub extra_args: ExtraArgs,
+    #[serde(flatten)]
+    pub config: Map<String, Value>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct DnsSpec {
+    pub enabled: bool,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub image: Option<String>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum Cni {
+    Builtin,
+    None,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -33,6 +85,8 @@ pub struct NetworkSpec {
     pub pods: Ranges,
     pub services: Ranges,
     pub dns_domain: Name,
+    pub cni: Cni,
+    pub kube_proxy: bool,
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -40,6 +94,14 @@ pub struct NetworkSpec {
 pub struct ApiServerSpec {
     #[serde(default, rename = "certSANs")]
     pub cert_sans: BTreeSet<San>,
+    #[serde(default, rename = "extraArgs", skip_serializing_if = "is_default")]
+    pub extra_args: ExtraArgs,
+}
+
+/// Named as kubeadm names it, so that a mirror made for kubeadm serves barque too.
+pub fn coredns_image(repository: &str, tag: Option<&str>) -> String {
+    let folder = if repository == DEFAULT_IMAGE_REPOSITORY { "/coredns" } else { "" };
+    format!("{repository}{folder}/coredns:{}", tag.unwrap_or("v1.12.1"))
 }
 
 impl NetworkSpec {
@@ -54,7 +116,18 @@ impl NetworkSpec {
             pods: pods.parse().expect("a valid range"),
             services: services.parse().expect("a valid range"),
             dns_domain: "cluster.local".parse().expect("a valid name"),
+            cni: Cni::Builtin,
+            kube_proxy: true,
         }
+    }
+
+    /// Whether nodes become Ready, and pods get DNS, with nothing more installed.
+    pub fn is_complete(&self) -> bool {
+        self.cni == Cni::Builtin && self.kube_proxy
+    }
+
+    pub fn dns_address(&self) -> IpAddr {
+        nth_address(self.services.primary, 10)
     }
 
     /// Whether a node may have this address.
@@ -76,6 +149,17 @@ impl NetworkSpec {
     fn validate(&self) -> Result<(), Invalid> {
         if self.pods.overlaps(&self.services) {
             return Err(Invalid(format!("the pod range {} overlaps the service range {}", self.pods, self.services)));
+        }
+        if !self
+            .pods
+            .iter()
+            .map(|range| range.addr().is_ipv4())
+            .eq(self.services.iter().map(|range| range.addr().is_ipv4()))
+        {
+            return Err(Invalid(format!(
+                "the pod range {} and the service range {} must have the same IP families, in the same order",
+                self.pods, self.services
+            )));
         }
         for range in self.services.iter() {
             let host_bits = range.max_prefix_len() - range.prefix_len();
@@ -99,12 +183,35 @@ impl NetworkSpec {
 }
 
 impl ClusterSpec {
+    /// The defaults, for masters whose addresses are of this family.
+    pub fn new(version: Version, address: IpAddr) -> Self {
+        Self {
+            version,
+            endpoint: None,
+            network: NetworkSpec::default_for(address),
+            api_server: ApiServerSpec::default(),
+            key_algorithm: KeyAlgorithm::default(),
+            etcd: FlagsOnly::default(),
+            controller_manager: FlagsOnly::default(),
+            scheduler: Passthrough::default(),
+            kubelet: Passthrough::default(),
+            kube_proxy: Passthrough::default(),
+            image_repository: DEFAULT_IMAGE_REPOSITORY.into(),
+            dns: DnsSpec { enabled: true, image: None },
+        }
+    }
+
     /// The rules that span several fields.
     pub fn validate(&self) -> Result<(), Invalid> {
         if self.api_server.cert_sans.len() > MAX_EXTRA_NAMES {
             return Err(Invalid(format!(
                 "there can be at most {MAX_EXTRA_NAMES} extra names; a wildcard may cover several"
             )));
+        }
+        if serde_json::json!(self).to_string().len() > LARGEST_SPEC {
+            return Err(Invalid(
+                "the settings are larger than 256 KiB, which is more than every node can be sent".into(),
+            ));
         }
         self.network.validate()
     }

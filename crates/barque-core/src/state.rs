@@ -30,6 +30,9 @@ pub struct ClusterState {
     /// SHA-256 of the identity, which each master's `identity` must open to.
     pub identity_digest: String,
     pub masters: Vec<Master>,
+    /// Whether anonymous clients have once been allowed to read `cluster-info`. That is done only
+    /// once, so that an operator can take it back.
+    pub has_published_cluster_info: bool,
     /// Who may change etcd's membership. It does not expire.
     pub turn: Option<Id>,
 }

@@ -43,3 +43,13 @@ pub fn list<T: Display>(items: impl IntoIterator<Item = T>) -> String {
     let items: Vec<String> = items.into_iter().map(|item| item.to_string()).collect();
     items.join(", ")
 }
+
+/// Lays `over` on `base`. Objects are merged key by key, and anything else is replaced.
+pub fn merge(base: &mut serde_json::Value, over: &serde_json::Value) {
+    match (base, over) {
+        (serde_json::Value::Object(base), serde_json::Value::Object(over)) => {
+            over.iter().for_each(|(key, value)| merge(base.entry(key).or_insert(serde_json::Value::Null), value));
+        }
+        (base, over) => *base = over.clone(),
+    }
+}

@@ -154,8 +154,9 @@ stored_as_text!(SealingKey);
 
 #[cfg(test)]
 mod tests {
-    use super::*;
     use proptest::prelude::*;
+
+    use super::*;
 
     #[test]
     fn secrets_stay_out_of_debug_and_errors() {

@@ -112,8 +112,9 @@ fn tune(stream: &TcpStream) -> io::Result<()> {
 
 #[cfg(test)]
 mod tests {
-    use super::*;
     use tokio::io::{AsyncReadExt, AsyncWriteExt};
+
+    use super::*;
 
     /// Says its number, then echoes.
     async fn server(number: u8) -> Endpoint {

@@ -78,3 +78,32 @@ pub fn free_ports(count: usize, seed: u64) -> io::Result<Vec<TcpListener>> {
     }
     Ok(listeners)
 }
+
+/// Whether root here may give a process a lower OOM score, which it may not in most containers.
+pub fn may_lower_oom_scores() -> bool {
+    rustix::thread::capabilities(None)
+        .is_ok_and(|sets| sets.effective.contains(rustix::thread::CapabilitySet::SYS_RESOURCE))
+}
+
+fn sysctl_path(name: &str) -> std::path::PathBuf {
+    Path::new("/proc/sys").join(name)
+}
+
+pub fn sysctl(name: &str) -> Option<String> {
+    Some(std::fs::read_to_string(sysctl_path(name)).ok()?.trim().into())
+}
+
+/// A setting that the kernel does not have yet counts as writable: its module may still be loaded.
+pub fn may_write_sysctl(name: &str) -> bool {
+    std::fs::OpenOptions::new()
+        .write(true)
+        .open(sysctl_path(name))
+        .map_or_else(|error| error.kind() == ErrorKind::NotFound, |_| true)
+}
+
+pub fn kernel_is_at_least(wanted: (u32, u32)) -> bool {
+    let release = rustix::system::uname().release().to_string_lossy().into_owned();
+    let mut numbers =
+        release.split(|character: char| !character.is_ascii_digit()).map(|number| number.parse().unwrap_or(0));
+    (numbers.next().unwrap_or(0), numbers.next().unwrap_or(0)) >= wanted
+}

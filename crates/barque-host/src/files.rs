@@ -18,6 +18,11 @@ pub fn create_dir(path: &Path) -> Result<(), Error> {
     create_with_mode(path, 0o700)
 }
 
+/// For the system's folders, which other programs read too.
+pub fn create_shared_dir(path: &Path) -> Result<(), Error> {
+    create_with_mode(path, 0o755)
+}
+
 fn create_with_mode(path: &Path, mode: u32) -> Result<(), Error> {
     if path.as_os_str().is_empty() || path.is_dir() {
         return Ok(());
@@ -44,6 +49,17 @@ pub fn write(path: &Path, content: &[u8], mode: u32) -> Result<(), Error> {
         file.commit()
     };
     write().on("write", path)
+}
+
+/// Points `link` at `target` in one step, unless it does already.
+pub fn link(link: &Path, target: &Path) -> Result<(), Error> {
+    if fs::read_link(link).is_ok_and(|found| found == target) {
+        return Ok(());
+    }
+    let draft = link.with_file_name(format!(".{}.new", file_name(link)));
+    link.parent().map_or(Ok(()), create_shared_dir)?;
+    remove_tree(&draft)?;
+    std::os::unix::fs::symlink(target, &draft).and_then(|()| fs::rename(&draft, link)).on("link", link)
 }
 
 /// `None` if there is no such file.

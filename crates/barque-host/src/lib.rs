@@ -4,9 +4,11 @@ pub mod balancer;
 pub mod facts;
 pub mod files;
 pub mod logs;
+pub mod mounts;
 pub mod process;
 pub mod socket;
 pub mod systemd;
+pub mod tools;
 pub mod twin;
 
 use std::io;

@@ -89,8 +89,9 @@ pub fn last_words(path: &Path, offset: u64) -> Option<String> {
 
 #[cfg(test)]
 mod tests {
-    use super::*;
     use std::io::Write;
+
+    use super::*;
 
     #[test]
     fn a_writer_carries_on_across_rotations_and_old_files_are_bounded() {

@@ -1,12 +1,8 @@
 //! The unit that starts the agent at boot.
 
-use std::io;
 use std::path::Path;
-use std::time::Duration;
 
-use tokio::process::Command;
-
-use crate::{Error, On, files};
+use crate::{Error, files, tools};
 
 pub const UNIT: &str = "barque.service";
 pub const UNIT_PATH: &str = "/etc/systemd/system/barque.service";
@@ -60,14 +56,7 @@ pub fn unit_is_for(data_dir: &Path) -> Option<bool> {
 }
 
 async fn systemctl(arguments: &[&str]) -> Result<(), Error> {
-    let run = async {
-        let running = Command::new("systemctl").args(arguments).kill_on_drop(true).output();
-        let output = tokio::time::timeout(Duration::from_secs(120), running).await??;
-        let complaint =
-            || format!("`{}` failed: {}", arguments.join(" "), String::from_utf8_lossy(&output.stderr).trim());
-        output.status.success().then_some(()).ok_or_else(|| io::Error::other(complaint()))
-    };
-    run.await.on("run", Path::new("systemctl"))
+    tools::run("systemctl", arguments, "").await.map(drop)
 }
 
 pub async fn install_and_start(program: &Path, data_dir: &Path) -> Result<(), Error> {

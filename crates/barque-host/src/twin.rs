@@ -58,9 +58,10 @@ pub fn read<T: Stored>(path: &Path) -> Result<Option<T>, Error> {
 
 #[cfg(test)]
 mod tests {
-    use super::*;
     use barque_core::state::Knock;
     use proptest::prelude::*;
+
+    use super::*;
 
     proptest! {
         #![proptest_config(ProptestConfig::with_cases(48))]

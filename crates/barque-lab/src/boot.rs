@@ -136,7 +136,9 @@ pub fn boot(disk: &Path, name: &str, init: &str) -> Result<()> {
     root.mount("tmpfs", "/run", "mode=755")?;
     root.mount("tmpfs", "/tmp", "")?;
     root.bind(&kit(), "/opt/kit", false)?;
-    root.bind(&built().join("barque"), "/usr/local/bin/barque", false)?;
+    for program in ["barque", "barque-lab"] {
+        root.bind(&built().join(program), format!("/usr/local/bin/{program}"), false)?;
+    }
     root.devices()?;
     root.kernel(&hierarchies)?;
 
@@ -170,7 +172,7 @@ pub fn boot(disk: &Path, name: &str, init: &str) -> Result<()> {
     if init == "systemd" {
         command
             .env("container", "lab")
-            .env("SYSTEMD_UNIT_PATH", "/etc/systemd/system")
+            .env("SYSTEMD_UNIT_PATH", "/run/systemd/transient:/etc/systemd/system")
             .env("SYSTEMD_GENERATOR_PATH", "/nonexistent")
             .arg("--unit=multi-user.target");
     } else {

@@ -16,6 +16,9 @@ use crate::lab::{Hub, Init};
 
 pub(crate) const PATH: &str = "/usr/local/bin:/opt/kit/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
+/// Unlike `!`, a function that fails ends the script wherever it stands.
+const NOT: &str = r#"not() { ! "$@"; }; "#;
+
 struct Power {
     keeper: Child,
     /// Its process 1, as the machine numbers it.
@@ -27,13 +30,18 @@ pub struct Host<'a> {
     pub name: String,
     pub address: String,
     number: u8,
+    /// 0, or 1 for the subnet behind the router.
+    subnet: u8,
     init: Init,
     power: Mutex<Option<Power>>,
 }
 
 impl<'a> Host<'a> {
-    pub(crate) fn new(hub: &'a Hub, name: &str, number: u8, init: Init) -> Self {
-        Self { hub, name: name.into(), address: format!("10.77.0.{number}"), number, init, power: Mutex::new(None) }
+    pub(crate) fn new(hub: &'a Hub, name: &str, subnet: u8, number: u8, init: Init) -> Self {
+        let address = format!("10.77.{subnet}.{number}");
+        let host = Self { hub, name: name.into(), address, number, subnet, init, power: Mutex::new(None) };
+        host.power_on();
+        host
     }
 
     fn disk(&self) -> PathBuf {
@@ -61,9 +69,9 @@ impl<'a> Host<'a> {
         BufReader::new(keeper.stdout.take().unwrap()).read_line(&mut line).unwrap();
         let pid = line.trim().parse().unwrap_or_else(|_| panic!("{} did not boot", self.name));
         *self.power.lock().unwrap() = Some(Power { keeper, pid });
-        let number = self.number;
-        self.hub.shell(&format!("ip link add port{number} master lan0 up type veth peer name eth0 address 02:77:00:00:00:{number:02x} netns {pid}"));
-        self.sh(&format!("ip link set lo up; ip link set eth0 up; ip address add {}/24 dev eth0; ip route add default via 10.77.0.254", self.address)).ok();
+        let (number, subnet) = (self.number, self.subnet);
+        self.hub.shell(&format!("ip link add port{number} master lan{subnet} up type veth peer name eth0 address 02:77:00:00:00:{number:02x} netns {pid}"));
+        self.sh(&format!("ip link set lo up; ip link set eth0 up; ip address add {}/24 dev eth0; ip route add default via 10.77.{subnet}.254", self.address)).ok();
         if self.init == Init::Systemd {
             crate::until("systemd has booted", || self.sh("systemctl is-active multi-user.target").result());
         }
@@ -76,6 +84,12 @@ impl<'a> Host<'a> {
             drop(power.keeper.stdin.take());
             power.keeper.wait().unwrap();
         }
+    }
+
+    /// Drops every packet to and from the host, without a word, or stops doing so.
+    pub fn set_cut_off(&self, is_cut_off: bool) {
+        let bridge = if is_cut_off { "nomaster".into() } else { format!("master lan{}", self.subnet) };
+        self.hub.shell(&format!("ip link set port{} {bridge}", self.number));
     }
 
     /// Powers it off, and gives it an empty disk.
@@ -100,12 +114,13 @@ impl<'a> Host<'a> {
             "-euo",
             "pipefail",
             "-c",
-            script,
+            &format!("{NOT}{script}"),
         ]);
         command.env_clear().envs([
             ("PATH", PATH),
             ("HOME", "/root"),
             ("BARQUE_BIN_DIR", "/opt/kit/bin"),
+            ("BARQUE_IMAGES_DIR", "/opt/kit/images"),
             ("BARQUE_SOURCES", "none"),
         ]);
         Running::start(command, format!("{}: {script}", self.name))
@@ -146,7 +161,7 @@ impl Drop for Host<'_> {
     fn drop(&mut self) {
         if std::thread::panicking() && self.power.lock().is_ok_and(|power| power.is_some()) {
             let evidence = self.sh(
-                "timeout 5 barque status | sed /^Latest/Q || true; tail -n 12 /var/lib/barque/logs/agent.log || true",
+                "timeout 5 barque status | sed /^Latest/Q || true; tail -n 12 /var/lib/barque/logs/agent.log /var/log/kubelet.log || true",
             );
             eprintln!("---- {} ----\n{}", self.name, evidence.stdout);
             if let Some(folder) = std::env::var_os("BARQUE_LAB_LOGS") {

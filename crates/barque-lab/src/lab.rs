@@ -56,7 +56,11 @@ impl Lab {
         let said = BufReader::new(holder.stdout.take().unwrap()).read_line(&mut String::new()).unwrap();
         assert!(said > 0, "cannot make a network namespace");
         let hub = Hub { holder, disks: tempfile::Builder::new().prefix("barque-lab-").tempdir_in("/var/tmp").unwrap() };
-        hub.shell("ip link set lo up; ip link add lan0 up type bridge; ip address add 10.77.0.254/24 dev lan0; ip address add fd77::254/64 dev lan0 nodad");
+        hub.shell(
+            "ip link set lo up; sysctl -q net.ipv4.ip_forward=1
+for n in 0 1; do ip link add lan$n up type bridge; ip address add 10.77.$n.254/24 dev lan$n; done
+ip address add fd77::254/64 dev lan0 nodad",
+        );
         Self { hub, _turn: turn }
     }
 
@@ -66,9 +70,12 @@ impl Lab {
     }
 
     pub fn host_with(&self, name: &str, number: u8, init: Init) -> Host<'_> {
-        let host = Host::new(&self.hub, name, number, init);
-        host.power_on();
-        host
+        Host::new(&self.hub, name, 0, number, init)
+    }
+
+    /// A running host at 10.77.1.`number`, which the others reach only through the hub as a router.
+    pub fn distant_host(&self, name: &str, number: u8) -> Host<'_> {
+        Host::new(&self.hub, name, 1, number, Init::Bare)
     }
 }
 

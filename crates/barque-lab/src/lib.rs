@@ -8,8 +8,10 @@ pub mod boot;
 mod cgroups;
 mod client;
 mod command;
+pub mod device_plugin;
 mod host;
 mod kit;
+pub mod kubeadm;
 mod lab;
 mod writer;
 
@@ -46,4 +48,13 @@ pub fn step<T>(name: &str, part: impl FnOnce() -> T) -> T {
     let value = part();
     eprintln!("< {name}: {:.2} s", began.elapsed().as_secs_f32());
     value
+}
+
+/// Starts real HAProxy on the host, in TCP mode.
+pub fn haproxy(host: &Host<'_>, sections: &str) {
+    host.write(
+        "/tmp/haproxy.cfg",
+        format!("defaults\n mode tcp\n timeout connect 1s\n timeout client 1m\n timeout server 1m\n{sections}\n"),
+    );
+    host.sh("haproxy -D -n 200 -f /tmp/haproxy.cfg").ok();
 }

@@ -12,6 +12,7 @@ fn main() -> Result<()> {
         ["keep", tag, settings @ ..] => boot::keep(tag, settings),
         ["enter", tag, program, arguments @ ..] => boot::enter(tag, program, arguments),
         ["boot", disk, name, init] => boot::boot(disk.as_ref(), name, init),
+        ["device-plugin"] => barque_lab::device_plugin::run(),
         ["conda-channel"] => {
             let channel = Channel::from_name("conda-forge", &ChannelConfig::default_with_root_dir("/".into()));
             Ok(writeln!(std::io::stdout(), "{}", channel.platform_url(Subdir::Linux64))?)

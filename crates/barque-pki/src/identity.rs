@@ -83,8 +83,9 @@ pub fn import_service_account(key: Secret, public_keys: Option<&str>) -> Result<
 
 #[cfg(test)]
 mod tests {
-    use super::*;
     use proptest::prelude::*;
+
+    use super::*;
 
     fn sample() -> (Identity, Timestamp) {
         let now = "2030-01-01T00:00:00Z".parse().unwrap();

@@ -21,17 +21,21 @@ pub(crate) fn validity(certificate: &X509Certificate<'_>) -> Validity {
     Validity { not_before: at(certificate.validity().not_before), not_after: at(certificate.validity().not_after) }
 }
 
-fn names(certificate: &X509Certificate<'_>) -> Vec<San> {
-    let Ok(Some(extension)) = certificate.subject_alternative_name() else { return Vec::new() };
-    let read = |name: &GeneralName<'_>| match *name {
-        GeneralName::DNSName(name) => name.parse().ok(),
+pub(crate) fn name(name: &GeneralName<'_>) -> Option<San> {
+    match *name {
+        // An address written as a DNS name is not that address.
+        GeneralName::DNSName(name) => name.parse().ok().filter(|name| matches!(name, San::Dns(_))),
         GeneralName::IPAddress(bytes) => {
             let v4 = <[u8; 4]>::try_from(bytes).map(IpAddr::from);
             v4.or_else(|_| <[u8; 16]>::try_from(bytes).map(IpAddr::from)).ok().map(San::from)
         }
         _ => None,
-    };
-    extension.value.general_names.iter().filter_map(read).collect()
+    }
+}
+
+fn names(certificate: &X509Certificate<'_>) -> Vec<San> {
+    let Ok(Some(extension)) = certificate.subject_alternative_name() else { return Vec::new() };
+    extension.value.general_names.iter().filter_map(name).collect()
 }
 
 pub fn describe(der: &[u8]) -> Result<CertificateInfo, Error> {
@@ -57,16 +61,28 @@ pub fn pins(bundle: &str) -> Result<Vec<(CaPin, String)>, Error> {
     pem_text::blocks(bundle, CERTIFICATE)?.into_iter().map(pin).collect()
 }
 
+/// Splits a file that holds both a certificate and its key, as the kubelet writes them.
+pub fn split_pair(text: &str) -> Result<KeyedCertificate, Error> {
+    Ok(KeyedCertificate {
+        certificate: pem_text::encode(&pem_text::blocks(text, CERTIFICATE)?),
+        key: keys::normalise(text)?,
+    })
+}
+
 /// What a leaf asserts, provided that `authority` signed it and the key is its own.
 pub fn leaf(leaf: &KeyedCertificate, authority: &Authority) -> Result<(Claims, Validity), Error> {
-    let (block, ca_block) = (
-        pem_text::first(&leaf.certificate, CERTIFICATE)?,
-        pem_text::first(&authority.signer.certificate, CERTIFICATE)?,
-    );
-    let (certificate, ca) = (parse(block.contents())?, parse(ca_block.contents())?);
-    if certificate.issuer().as_raw() != ca.subject().as_raw()
-        || certificate.verify_signature(Some(ca.public_key())).is_err()
-    {
+    leaf_of_any(leaf, &authority.signer.certificate)
+}
+
+/// [`leaf`], for whichever of these CAs signed it.
+pub fn leaf_of_any(leaf: &KeyedCertificate, bundle: &str) -> Result<(Claims, Validity), Error> {
+    let block = pem_text::first(&leaf.certificate, CERTIFICATE)?;
+    let certificate = parse(block.contents())?;
+    let signed_it = |ca: X509Certificate<'_>| {
+        certificate.issuer().as_raw() == ca.subject().as_raw()
+            && certificate.verify_signature(Some(ca.public_key())).is_ok()
+    };
+    if !pem_text::blocks(bundle, CERTIFICATE)?.iter().any(|ca| parse(ca.contents()).is_ok_and(signed_it)) {
         return Err(Error::ForeignIssuer);
     }
     if certificate.public_key().raw != keys::public_der(&leaf.key)? {

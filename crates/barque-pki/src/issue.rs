@@ -130,8 +130,9 @@ fn with_subject(draft: &[u8], claims: &Claims, signer: &KeyPair) -> Result<Vec<u
 
 #[cfg(test)]
 mod tests {
-    use super::*;
     use barque_core::certs::LEAF_LIFETIME;
+
+    use super::*;
 
     fn now() -> Timestamp {
         "2030-01-01T00:00:00Z".parse().unwrap()

@@ -1,5 +1,6 @@
 //! Keys, certificates, sealing and TLS settings. The cryptography itself is aws-lc's.
 
+pub mod csr;
 pub mod identity;
 pub mod inspect;
 pub mod issue;
@@ -22,6 +23,8 @@ pub enum Error {
     BadCertificate,
     #[error("the key does not belong to it")]
     KeyMismatch,
+    #[error("the request is malformed, or not signed by its own key")]
+    BadRequest,
     #[error("it is not a CA certificate")]
     NotACa,
     #[error("it is valid only from {0} to {1}")]

@@ -27,6 +27,7 @@ fn noun(label: &str) -> &'static str {
     match label {
         CERTIFICATE => "certificate",
         "PUBLIC KEY" => "public key",
+        "CERTIFICATE REQUEST" => "certificate request",
         _ => "private key",
     }
 }

@@ -54,9 +54,10 @@ pub fn open_identity(sealed: &Sealed, key: &OpeningKey, digest: &str) -> Result<
 
 #[cfg(test)]
 mod tests {
+    use proptest::prelude::*;
+
     use super::*;
     use crate::{identity, random};
-    use proptest::prelude::*;
 
     fn sample() -> Identity {
         identity::complete(Default::default(), Default::default(), "2030-01-01T00:00:00Z".parse().unwrap()).unwrap()

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use barque_core::certs::{Ca, Claims, Usage, Validity};
-use barque_core::names::{API_TLS_NAME, San};
+use barque_core::names::{API_TLS_NAME, Name, San};
 use barque_core::network::nth_address;
 use barque_core::node::Host;
 use barque_core::spec::ClusterSpec;
@@ -22,8 +22,11 @@ pub const ADMIN: &str = "admin";
 pub const SUPER_ADMIN: &str = "super-admin";
 pub const CONTROLLER_MANAGER: &str = "controller-manager";
 pub const SCHEDULER: &str = "scheduler";
+pub const NODE_CLIENT: &str = "kubelet-client";
+pub const NODE_SERVER: &str = "kubelet-server";
 
 pub const ADMIN_USER: &str = "kubernetes-admin";
+pub const KUBELET_CLIENT_USER: &str = "kube-apiserver-kubelet-client";
 pub const ADMIN_GROUP: &str = "kubeadm:cluster-admins";
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -75,7 +78,7 @@ pub fn leaves(host: &Host, api_names: BTreeSet<San>) -> Vec<Leaf> {
     };
     let table = [
         (API_SERVER, Ca::Cluster, api),
-        (KUBELET_CLIENT, Ca::Cluster, Claims::client("kube-apiserver-kubelet-client", &[ADMIN_GROUP])),
+        (KUBELET_CLIENT, Ca::Cluster, Claims::client(KUBELET_CLIENT_USER, &[ADMIN_GROUP])),
         (FRONT_PROXY_CLIENT, Ca::FrontProxy, Claims::client("front-proxy-client", &[])),
         (ETCD_SERVER, Ca::Etcd, etcd.clone()),
         (ETCD_PEER, Ca::Etcd, etcd),
@@ -87,6 +90,17 @@ pub fn leaves(host: &Host, api_names: BTreeSet<San>) -> Vec<Leaf> {
         (SCHEDULER, Ca::Cluster, Claims::client("system:kube-scheduler", &[])),
     ];
     table.map(|(stem, issuer, claims)| Leaf { stem, issuer, claims }).into()
+}
+
+pub fn node_client(name: &Name) -> Claims {
+    Claims::client(&format!("system:node:{name}"), &["system:nodes"])
+}
+
+/// A master holds the CA, so its kubelet need not ask for certificates.
+pub fn kubelet_leaves(host: &Host) -> [Leaf; 2] {
+    let client = node_client(&host.name);
+    let server = Claims { usage: Usage::Server, names: host.names(), ..client.clone() };
+    [(NODE_CLIENT, client), (NODE_SERVER, server)].map(|(stem, claims)| Leaf { stem, issuer: Ca::Cluster, claims })
 }
 
 /// Whether a sound certificate must nevertheless be issued again.

@@ -6,6 +6,7 @@ use std::fmt::Display;
 use std::net::SocketAddr;
 
 use barque_core::certs::Ca;
+use barque_core::extra_args::ExtraArgs;
 use barque_core::layout::Layout;
 use barque_core::node::{Host, loopback};
 use barque_core::process::Component;
@@ -21,25 +22,46 @@ pub struct Context<'a> {
     pub etcd: &'a EtcdStart,
 }
 
+/// For a component of the control plane.
 pub fn arguments(component: Component, context: &Context<'_>) -> Vec<String> {
-    let mut flags = Flags { layout: context.layout, list: Vec::new() };
+    let (spec, mut flags) = (&context.state.spec, Flags::new(context.layout));
     match component {
-        Component::Balancer => balancer(&mut flags, context),
         Component::Etcd => etcd(&mut flags, context),
         Component::ApiServer => api_server(&mut flags, context),
         Component::ControllerManager => controller_manager(&mut flags, context),
-        Component::Scheduler => controller(&mut flags, leaf::SCHEDULER, context.host.ports.scheduler),
+        Component::Scheduler => scheduler(&mut flags, context),
+        _ => return balancer(context.layout, context.host),
+    }
+    flags.overlay(match component {
+        Component::Etcd => &spec.etcd.extra_args,
+        Component::ApiServer => &spec.api_server.extra_args,
+        Component::ControllerManager => &spec.controller_manager.extra_args,
+        _ => &spec.scheduler.extra_args,
+    });
+    if component == Component::ApiServer {
+        // This flag adds up, and nothing else keeps one node from speaking for another.
+        flags.set("enable-admission-plugins", "NodeRestriction");
     }
     flags.list
 }
 
-struct Flags<'a> {
+pub(crate) struct Flags<'a> {
     layout: &'a Layout,
-    list: Vec<String>,
+    pub list: Vec<String>,
 }
 
-impl Flags<'_> {
-    fn set(&mut self, name: &str, value: impl Display) {
+impl<'a> Flags<'a> {
+    pub fn new(layout: &'a Layout) -> Self {
+        Self { layout, list: Vec::new() }
+    }
+
+    /// The operator's flags replace ours of the same name.
+    pub fn overlay(&mut self, extra: &ExtraArgs) {
+        self.list.retain(|flag| !flag.trim_start_matches('-').split_once('=').is_some_and(|(name, _)| extra.has(name)));
+        extra.0.iter().for_each(|arg| self.set(&arg.name, &arg.value));
+    }
+
+    pub fn set(&mut self, name: &str, value: impl Display) {
         self.list.push(format!("--{name}={value}"));
     }
 
@@ -53,10 +75,12 @@ impl Flags<'_> {
     }
 }
 
-fn balancer(flags: &mut Flags<'_>, context: &Context<'_>) {
-    flags.list.push("proxy".into());
-    flags.set("listen", loopback(context.host.ports.balancer));
-    flags.set("backends", context.layout.backends().display());
+pub fn balancer(layout: &Layout, host: &Host) -> Vec<String> {
+    vec![
+        "proxy".into(),
+        format!("--listen={}", loopback(host.ports.balancer)),
+        format!("--backends={}", layout.backends().display()),
+    ]
 }
 
 fn etcd(flags: &mut Flags<'_>, context: &Context<'_>) {
@@ -107,7 +131,6 @@ fn api_server(flags: &mut Flags<'_>, context: &Context<'_>) {
     }
     flags.set("allow-privileged", true);
     flags.set("authorization-mode", "Node,RBAC");
-    flags.set("enable-admission-plugins", "NodeRestriction");
     flags.set("enable-bootstrap-token-auth", true);
     flags.set("encryption-provider-config", layout.encryption_config().display());
     flags.set("etcd-servers", format_args!("https://{}", loopback(host.ports.etcd_client)));
@@ -116,6 +139,7 @@ fn api_server(flags: &mut Flags<'_>, context: &Context<'_>) {
     flags.ca("client-ca-file", Ca::Cluster);
     flags.leaf("tls-cert-file", "tls-private-key-file", leaf::API_SERVER);
     flags.leaf("kubelet-client-certificate", "kubelet-client-key", leaf::KUBELET_CLIENT);
+    flags.ca("kubelet-certificate-authority", Ca::Cluster);
     flags.set("kubelet-preferred-address-types", "InternalIP,ExternalIP,Hostname");
     flags.leaf("proxy-client-cert-file", "proxy-client-key-file", leaf::FRONT_PROXY_CLIENT);
     flags.ca("requestheader-client-ca-file", Ca::FrontProxy);
@@ -134,17 +158,22 @@ fn api_server(flags: &mut Flags<'_>, context: &Context<'_>) {
 }
 
 fn controller(flags: &mut Flags<'_>, user: &str, port: u16) {
-    for name in ["kubeconfig", "authentication-kubeconfig", "authorization-kubeconfig"] {
+    for name in ["authentication-kubeconfig", "authorization-kubeconfig"] {
         flags.set(name, flags.layout.kubeconfig(user).display());
     }
     flags.set("bind-address", "127.0.0.1");
     flags.set("secure-port", port);
-    flags.set("leader-elect", true);
+}
+
+fn scheduler(flags: &mut Flags<'_>, context: &Context<'_>) {
+    controller(flags, leaf::SCHEDULER, context.host.ports.scheduler);
+    flags.set("config", context.layout.config_of(Component::Scheduler).display());
 }
 
 fn controller_manager(flags: &mut Flags<'_>, context: &Context<'_>) {
     let (network, layout) = (&context.state.spec.network, context.layout);
     controller(flags, leaf::CONTROLLER_MANAGER, context.host.ports.controller_manager);
+    flags.set("kubeconfig", layout.kubeconfig(leaf::CONTROLLER_MANAGER).display());
     flags.set("cluster-name", &context.state.name);
     flags.set("controllers", "*,bootstrapsigner,tokencleaner");
     flags.set("use-service-account-credentials", true);
@@ -173,9 +202,32 @@ mod tests {
 
     #[test]
     fn membership_changes_no_command_line() {
-        for component in Component::ALL {
+        for component in Component::OF_MASTER {
             assert_eq!(line(component, 1, &EtcdStart::Resume), line(component, 5, &EtcdStart::Resume));
         }
+    }
+
+    #[test]
+    fn extra_flags_replace_ours_and_may_repeat() {
+        let (layout, mut state, host) = (Layout::new("/d"), samples::state(1), samples::host(1));
+        let extra =
+            [("service-account-issuer", "a b"), ("service-account-issuer", "$(c)"), ("enable-admission-plugins", "X")];
+        state.spec.api_server.extra_args.0 =
+            extra.map(|(name, value)| barque_core::extra_args::Arg { name: name.into(), value: value.into() }).into();
+        let mut line = arguments(
+            Component::ApiServer,
+            &Context { layout: &layout, state: &state, host: &host, etcd: &EtcdStart::Resume },
+        );
+        line.retain(|flag| flag.contains("issuer") || flag.contains("admission"));
+        assert_eq!(
+            line,
+            [
+                "--service-account-issuer=a b",
+                "--service-account-issuer=$(c)",
+                "--enable-admission-plugins=X",
+                "--enable-admission-plugins=NodeRestriction"
+            ]
+        );
     }
 
     #[test]

@@ -22,11 +22,11 @@ pub enum Step {
 impl fmt::Display for Step {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(match self {
-            Self::FetchPrograms => "find or download etcd and the Kubernetes programs",
-            Self::WriteRecords => "write this node's record and its sealed copy of the cluster's keys",
+            Self::FetchPrograms => "find or download the programs that this node runs",
+            Self::WriteRecords => "write this node's record and its credentials",
             Self::StartAgent(Launcher::Systemd) => "install and start the systemd unit barque.service",
             Self::StartAgent(Launcher::Detached) => "start the agent, detached",
-            Self::AwaitReady => "wait until etcd and the API server, controller-manager and scheduler are ready",
+            Self::AwaitReady => "wait until its components are ready",
         })
     }
 }

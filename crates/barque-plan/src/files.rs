@@ -1,7 +1,7 @@
 //! Every file that is derived from the state, and what to do when the disk disagrees.
 
 use std::collections::BTreeMap;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use barque_core::backends::Backends;
 use barque_core::certs::Ca;
@@ -10,13 +10,16 @@ use barque_core::layout::Layout;
 use barque_core::node::{Host, loopback};
 use barque_core::process::Component;
 use barque_core::secret::Secret;
+use barque_core::spec::ClusterSpec;
 use barque_core::state::ClusterState;
 use barque_core::stored::Stored;
+use barque_core::worker::NodeSettings;
 use barque_core::yaml;
 use serde_json::{Value, json};
 
 use crate::certificates::{ADMIN, CONTROLLER_MANAGER, SCHEDULER, SUPER_ADMIN};
 use crate::kubeconfig::{self, Credentials};
+use crate::node_settings;
 
 pub const PRIVATE: u32 = 0o600;
 pub const PUBLIC: u32 = 0o644;
@@ -34,7 +37,7 @@ pub struct File {
 }
 
 impl File {
-    fn new(path: PathBuf, content: &str, mode: u32, read_at_start_by: &'static [Component]) -> Self {
+    pub fn new(path: PathBuf, content: &str, mode: u32, read_at_start_by: &'static [Component]) -> Self {
         Self { path, content: content.to_owned().into(), mode, read_at_start_by }
     }
 }
@@ -68,7 +71,6 @@ pub fn configuration(
     leaves: &Leaves,
 ) -> Vec<File> {
     let ca = &identity.cluster_ca.trusted;
-    let backends = Backends { ca: ca.clone(), servers: state.active().map(|master| master.api().into()).collect() };
     let mut files = vec![
         File::new(
             layout.encryption_config(),
@@ -77,7 +79,13 @@ pub fn configuration(
             &[Component::ApiServer],
         ),
         File::new(layout.signing_certificate(), &identity.cluster_ca.signer.certificate, PUBLIC, &[]),
-        File::new(layout.backends(), &String::from_utf8_lossy(&backends.encode()), PUBLIC, &[]),
+        backends(layout, &node_settings::of(state, ca)),
+        File::new(
+            layout.config_of(Component::Scheduler),
+            &yaml::to_string(&scheduler(&state.spec, &layout.kubeconfig(SCHEDULER))),
+            PUBLIC,
+            &[Component::Scheduler],
+        ),
     ];
     let mut add = |user: &str, port: u16, credentials: Credentials<'_>, readers: &'static [Component]| {
         let config = kubeconfig::for_user(&state.name, &loopback(port).into(), ca, user, &credentials);
@@ -97,6 +105,18 @@ pub fn configuration(
         );
     }
     files
+}
+
+pub fn backends(layout: &Layout, settings: &NodeSettings) -> File {
+    let backends = Backends { ca: settings.ca.clone(), servers: settings.servers.clone() };
+    File::new(layout.backends(), &String::from_utf8_lossy(&backends.encode()), PUBLIC, &[])
+}
+
+pub fn scheduler(spec: &ClusterSpec, kubeconfig: &Path) -> Value {
+    let mut config = Value::Object(spec.scheduler.config.clone());
+    let ours = json!({"apiVersion": "kubescheduler.config.k8s.io/v1", "kind": "KubeSchedulerConfiguration", "clientConnection": {"kubeconfig": kubeconfig}});
+    barque_core::merge(&mut config, &ours);
+    config
 }
 
 /// There is no `identity` provider: a Secret is never stored, or accepted, in the clear.
@@ -159,8 +179,9 @@ pub fn step(wanted: &File, on_disk: OnDisk<'_>, past: Past<'_>) -> Step {
 
 #[cfg(test)]
 mod tests {
-    use super::*;
     use proptest::prelude::*;
+
+    use super::*;
 
     proptest! {
         #[test]

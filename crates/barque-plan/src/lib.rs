@@ -1,17 +1,24 @@
 //! Every decision that barque makes, as pure functions of what is wanted and what was observed.
 
+pub mod approval;
 pub mod certificates;
 pub mod commands;
+pub mod dns;
 pub mod enrol;
 pub mod files;
 pub mod kubeconfig;
 pub mod membership;
+pub mod node_files;
+pub mod node_settings;
+pub mod nodes;
 pub mod objects;
 pub mod preflight;
 pub mod record;
+pub mod routes;
 pub mod status;
 pub mod supervise;
 pub mod tokens;
+pub mod workload;
 
 #[cfg(test)]
 mod samples;

@@ -11,7 +11,6 @@ mod upkeep;
 use barque_core::node::{Host, Id};
 use barque_core::process::Component;
 use barque_core::state::{ClusterState, Phase, Snapshot};
-
 pub use join::{JoinStep, Refusal, Wait, admit, join_step};
 pub use upkeep::{Unsafe, UpkeepStep, may_remove, upkeep_step};
 

@@ -1,12 +1,14 @@
 //! The Kubernetes objects that the masters keep in place.
 
 use barque_core::names::Endpoint;
+use barque_core::node::Host;
 use barque_core::process::Component;
-use barque_core::state::Snapshot;
+use barque_core::state::{ClusterState, Snapshot};
 use serde_json::{Value, json};
 
-use crate::certificates::ADMIN_GROUP;
-use crate::record;
+use crate::certificates::{ADMIN_GROUP, KUBELET_CLIENT_USER};
+use crate::tokens::NODE_GROUP;
+use crate::{dns, node_settings, record};
 
 const RBAC_GROUP: &str = "rbac.authorization.k8s.io";
 const RBAC_VERSION: &str = "rbac.authorization.k8s.io/v1";
@@ -31,12 +33,14 @@ pub fn cluster_binding(name: &str, role: &str, subjects: &[Value]) -> Value {
 
 /// A Role and its binding, both with this metadata, that let `subjects` get one object.
 pub fn may_get(metadata: &Value, resource: &str, object: &str, subjects: &[Value]) -> [Value; 2] {
+    // Agents follow the ConfigMaps that they may read.
+    let verbs: &[&str] = if object == node_settings::CONFIG_MAP { &["get", "watch"] } else { &["get"] };
     [
         json!({
             "apiVersion": RBAC_VERSION,
             "kind": "Role",
             "metadata": metadata,
-            "rules": [{"apiGroups": [""], "resources": [resource], "resourceNames": [object], "verbs": ["get"]}],
+            "rules": [{"apiGroups": [""], "resources": [resource], "resourceNames": [object], "verbs": verbs}],
         }),
         json!({
             "apiVersion": RBAC_VERSION,
@@ -48,18 +52,69 @@ pub fn may_get(metadata: &Value, resource: &str, object: &str, subjects: &[Value
     ]
 }
 
-/// What every cluster needs before anyone can use or join it, under kubeadm's names.
-pub fn foundation() -> Vec<Value> {
-    let public = json!({"name": "kubeadm:bootstrap-signer-clusterinfo", "namespace": "kube-public"});
-    let mut objects = vec![record::definition(), cluster_binding(ADMIN_GROUP, "cluster-admin", &[group(ADMIN_GROUP)])];
-    objects.extend(may_get(&public, "configmaps", "cluster-info", &[user("system:anonymous")]));
+pub fn cluster_role(name: &str, rules: &Value) -> Value {
+    json!({"apiVersion": RBAC_VERSION, "kind": "ClusterRole", "metadata": {"name": name}, "rules": rules})
+}
+
+pub fn in_system(name: &str) -> Value {
+    json!({"name": name, "namespace": "kube-system"})
+}
+
+pub fn service_account(name: &str) -> (Value, Value) {
+    let subject = json!({"kind": "ServiceAccount", "name": name, "namespace": "kube-system"});
+    (json!({"apiVersion": "v1", "kind": "ServiceAccount", "metadata": in_system(name)}), subject)
+}
+
+pub fn config_map(name: &str, data: Value) -> Value {
+    json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": in_system(name), "data": data})
+}
+
+/// Lets anyone discover the cluster. Applied once, so that deleting it makes `cluster-info` private.
+pub fn public_cluster_info() -> [Value; 2] {
+    let metadata = json!({"name": "kubeadm:bootstrap-signer-clusterinfo", "namespace": "kube-public"});
+    may_get(&metadata, "configmaps", "cluster-info", &[user("system:anonymous")])
+}
+
+/// What a cluster needs before anyone can use or join it, under kubeadm's names.
+///
+/// kubeadm's two `node-autoapprove` bindings are left out: with them, a token can become any node.
+pub fn foundation(state: &ClusterState, ca: &str, server: &Endpoint) -> Vec<Value> {
+    let (joiners, nodes) = (group(NODE_GROUP), group("system:nodes"));
+    let mut objects = vec![
+        record::definition(),
+        cluster_binding(ADMIN_GROUP, "cluster-admin", &[group(ADMIN_GROUP)]),
+        cluster_binding("kubeadm:apiserver-kubelet-client", "system:kubelet-api-admin", &[user(KUBELET_CLIENT_USER)]),
+        cluster_role("kubeadm:get-nodes", &json!([{"apiGroups": [""], "resources": ["nodes"], "verbs": ["get"]}])),
+        cluster_binding("kubeadm:get-nodes", "kubeadm:get-nodes", std::slice::from_ref(&joiners)),
+        cluster_binding("kubeadm:kubelet-bootstrap", "system:node-bootstrapper", std::slice::from_ref(&joiners)),
+        // For kube-proxy and the agent's routes, which run with the node's own certificate.
+        cluster_binding("barque:node-proxier", "system:node-proxier", std::slice::from_ref(&nodes)),
+    ];
+    if state.active().any(Host::is_local) {
+        return objects;
+    }
+    for (role, map) in node_settings::published(state, ca, server) {
+        objects.extend(may_get(
+            &in_system(role),
+            "configmaps",
+            map["metadata"]["name"].as_str().unwrap_or_default(),
+            &[joiners.clone(), nodes.clone()],
+        ));
+        objects.push(map);
+    }
+    if state.spec.network.kube_proxy {
+        objects.extend(node_settings::guest_kube_proxy(&state.spec, server));
+    }
+    if state.spec.dns.enabled {
+        objects.extend(dns::objects(&state.spec));
+    }
     objects
 }
 
 /// The server that `cluster-info` and printed commands name: the endpoint, else a live master.
 /// `current` stays while it is live, so that signatures are not redone needlessly.
 pub fn advertised_server(snapshot: &Snapshot, current: Option<&Endpoint>) -> Option<Endpoint> {
-    let rank = |host: &&barque_core::node::Host| {
+    let rank = |host: &&Host| {
         let is_live = snapshot.reports.get(&host.id).is_some_and(|report| report.is_ready(Component::ApiServer));
         (!is_live, current != Some(&host.api().into()))
     };
@@ -73,9 +128,10 @@ pub fn advertised_server(snapshot: &Snapshot, current: Option<&Endpoint>) -> Opt
 
 #[cfg(test)]
 mod tests {
+    use barque_core::report::{ComponentReport, Report};
+
     use super::*;
     use crate::samples;
-    use barque_core::report::{ComponentReport, Report};
 
     #[test]
     fn cluster_info_leaves_a_dead_master_and_stays_on_a_live_one() {

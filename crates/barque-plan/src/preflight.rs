@@ -5,10 +5,12 @@ use std::net::IpAddr;
 use std::path::PathBuf;
 
 use barque_core::list;
-use barque_core::node::Host;
-use barque_core::spec::NetworkSpec;
+use barque_core::node::{NodeRecord, Role};
+use barque_core::spec::{Cni, NetworkSpec};
 use jiff::{SignedDuration, Timestamp};
 use serde::Serialize;
+
+use crate::node_files::{KUBELET_HEALTH_PORT, KUBELET_PORT};
 
 const MIB: u64 = 1 << 20;
 /// The programs, and etcd's two preallocated log files.
@@ -21,7 +23,7 @@ const LARGEST_CLOCK_OFFSET: SignedDuration = SignedDuration::from_secs(60);
 const EARLIEST_CLOCK: Timestamp = Timestamp::constant(1_767_225_600, 0);
 
 /// The names that `--ignore-preflight-errors` takes.
-pub const IGNORABLE: [&str; 5] = ["ports", "address", "clock", "disk", "existing-cluster"];
+pub const IGNORABLE: [&str; 6] = ["ports", "address", "clock", "disk", "tools", "existing-cluster"];
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize)]
 pub struct Finding {
@@ -47,16 +49,32 @@ pub struct HostFacts {
     pub now: Timestamp,
 }
 
-pub fn check_host(host: &Host, facts: &HostFacts) -> Vec<Finding> {
-    let mut findings = Vec::new();
-    for (port, purpose) in host.ports.with_purposes().into_iter().filter(|(port, _)| facts.busy_ports.contains(port)) {
+/// The ports that this node listens on, and what for.
+pub fn ports(node: &NodeRecord) -> Vec<(u16, &'static str)> {
+    let own = node
+        .host
+        .ports
+        .with_purposes()
+        .into_iter()
+        .filter(|(port, _)| node.role == Role::Master || *port == node.host.ports.balancer);
+    own.chain(
+        node.kubelet
+            .iter()
+            .flat_map(|_| [(KUBELET_PORT, "the kubelet"), (KUBELET_HEALTH_PORT, "the kubelet's health check")]),
+    )
+    .collect()
+}
+
+pub fn check_host(node: &NodeRecord, facts: &HostFacts) -> Vec<Finding> {
+    let (host, mut findings) = (&node.host, Vec::new());
+    for (port, purpose) in ports(node).into_iter().filter(|(port, _)| facts.busy_ports.contains(port)) {
         let or_move = if port == host.ports.api { ", or choose another with --apiserver-bind-port" } else { "" };
         let message = format!(
             "port {port}, for {purpose}, is in use. Stop the program that `ss -ltnp sport = :{port}` shows{or_move}"
         );
         findings.push(Finding::fatal("ports", message));
     }
-    if host.ports.with_purposes().iter().filter(|(port, _)| *port == host.ports.api).count() > 1 {
+    if ports(node).iter().filter(|(port, _)| *port == host.ports.api).count() > 1 {
         findings.push(Finding::fatal(
             "ports",
             format!("barque needs port {} for another component. Choose another --apiserver-bind-port", host.ports.api),
@@ -78,7 +96,7 @@ pub fn check_host(host: &Host, facts: &HostFacts) -> Vec<Finding> {
     }
     if facts.free_bytes < AMPLE_DISK {
         let message = format!(
-            "{} has {} MiB free; a master needs {} MiB to start and {} MiB to grow. Free some space, or choose another --data-dir",
+            "{} has {} MiB free; a node needs {} MiB to start and {} MiB to grow. Free some space, or choose another --data-dir",
             facts.data_dir.display(),
             facts.free_bytes / MIB,
             LEAST_DISK / MIB,
@@ -90,10 +108,58 @@ pub fn check_host(host: &Host, facts: &HostFacts) -> Vec<Finding> {
         let paths = list(facts.leftovers.iter().map(|path| path.display()));
         findings.push(Finding::fatal(
             "leftovers",
-            format!("an earlier cluster left {paths}. Move it away, or delete it with `barque reset`"),
+            format!("an earlier cluster left {paths}. Move it away, or clear it with `barque reset` (or `kubeadm reset`, if it is kubeadm's)"),
         ));
     }
     findings
+}
+
+/// What running pods takes.
+#[derive(Debug, Clone, Default)]
+pub struct NodeFacts {
+    pub is_root: bool,
+    /// Those of `ip`, `nft` and `iptables` that are installed.
+    pub tools: BTreeSet<&'static str>,
+    /// Other network configurations that a runtime would choose before barque's.
+    pub earlier_cni_files: Vec<PathBuf>,
+    pub has_resolver: bool,
+}
+
+pub fn check_node(network: &NetworkSpec, facts: &NodeFacts) -> Vec<Finding> {
+    let (is_builtin, lacks) = (network.cni == Cni::Builtin, |tool| !facts.tools.contains(tool));
+    let earlier = list(facts.earlier_cni_files.iter().map(|path| path.display()));
+    let findings = [
+        (
+            !facts.is_root,
+            "root",
+            true,
+            "running pods takes root. Use sudo; or, for a master that runs none, pass --no-kubelet".into(),
+        ),
+        (lacks("ip"), "tools", true, "`ip` is not installed. Install the package iproute2".into()),
+        (
+            lacks("nft") && (is_builtin || (network.kube_proxy && lacks("iptables"))),
+            "tools",
+            true,
+            "`nft` is not installed. Install the package nftables".into(),
+        ),
+        (
+            is_builtin && !earlier.is_empty(),
+            "cni",
+            false,
+            format!("the runtime will prefer {earlier} to barque's pod network. Move that away, or set `cni: none`"),
+        ),
+        (
+            !facts.has_resolver,
+            "resolver",
+            false,
+            "this host names no DNS server but on loopback, so pods will resolve only the cluster's own names".into(),
+        ),
+    ];
+    findings
+        .into_iter()
+        .filter(|(applies, ..)| *applies)
+        .map(|(_, check, fatal, message)| Finding { check, fatal, message })
+        .collect()
 }
 
 pub fn check_network(network: &NetworkSpec, address: IpAddr) -> Option<Finding> {
@@ -132,7 +198,7 @@ mod tests {
     #[test]
     fn each_fault_gives_its_own_finding() {
         let checks = |facts: HostFacts| -> Vec<_> {
-            check_host(&samples::host(1), &facts).iter().map(|f| (f.check, f.fatal)).collect()
+            check_host(&samples::record(1), &facts).iter().map(|f| (f.check, f.fatal)).collect()
         };
         assert_eq!(checks(healthy()), []);
         assert_eq!(checks(HostFacts { busy_ports: [2380].into(), ..healthy() }), [("ports", true)]);

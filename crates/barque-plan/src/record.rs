@@ -8,9 +8,6 @@ use serde_json::{Value, json};
 
 pub const COLLECTION: &str = "/apis/barque.dev/v1/clusters";
 
-/// Fields that a record may leave out, and may not change.
-const FIXED: [&str; 3] = ["version", "network", "keyAlgorithm"];
-
 pub fn path(name: &barque_core::names::Name) -> String {
     format!("{COLLECTION}/{name}")
 }
@@ -82,16 +79,24 @@ pub fn judge(record: &Value, state: &ClusterState) -> Verdict {
     }
 }
 
+/// The spec without the two settings that can change on a running cluster.
+fn fixed_part(spec: &ClusterSpec) -> Value {
+    let mut fixed = ClusterSpec { endpoint: None, ..spec.clone() };
+    fixed.api_server.cert_sans.clear();
+    json!(fixed)
+}
+
+/// A record may leave out what cannot change.
 fn wanted_spec(written: &Value, current: &ClusterSpec) -> Result<ClusterSpec, Invalid> {
-    let mut fields = written.as_object().cloned().ok_or_else(|| Invalid("the record has no spec".into()))?;
-    let current = json!(current);
-    for field in FIXED {
-        fields.entry(field).or_insert_with(|| current[field].clone());
+    if !written.is_object() {
+        return Err(Invalid("the record has no spec".into()));
     }
-    let spec: ClusterSpec = serde_json::from_value(fields.into()).map_err(|error| Invalid(error.to_string()))?;
+    let (fixed, mut whole) = (fixed_part(current), fixed_part(current));
+    barque_core::merge(&mut whole, written);
+    let spec: ClusterSpec = serde_json::from_value(whole).map_err(|error| Invalid(error.to_string()))?;
     spec.validate()?;
-    match FIXED.into_iter().find(|&field| json!(spec)[field] != current[field]) {
-        Some(field) => Err(Invalid(format!("spec.{field} cannot change; set it back to {}", current[field]))),
+    match fixed_part(&spec).as_object().into_iter().flatten().find(|(field, value)| fixed[field] != **value) {
+        Some((field, _)) => Err(Invalid(format!("spec.{field} cannot change; set it back to {}", fixed[field]))),
         None => Ok(spec),
     }
 }
@@ -120,7 +125,7 @@ mod tests {
     fn a_bad_record_is_rejected_with_its_reason() {
         for (spec, reason) in [
             (Value::Null, "no spec"),
-            (json!({"apiServer": {"certSans": []}}), "expected `certSANs`"),
+            (json!({"apiServer": {"certSans": []}}), "`certSANs`"),
             (json!({"apiServer": {"certSANs": ["a b"]}}), "neither a DNS name"),
             (json!({"version": "1.33.4"}), "spec.version cannot change"),
         ] {

@@ -86,6 +86,8 @@ pub enum Wait {
     Quorum,
     #[error("waiting for {0}")]
     For(Component),
+    #[error("waiting for the container runtime and its images")]
+    Runtime,
     #[error("waiting to start again")]
     Backoff,
 }
@@ -110,7 +112,7 @@ pub fn action(component: Component, node: &Node<'_>) -> Action {
     let needs = match component {
         Component::ApiServer => Some(Component::Etcd),
         Component::ControllerManager | Component::Scheduler => Some(Component::ApiServer),
-        Component::Balancer | Component::Etcd => None,
+        _ => None,
     };
     let wait = match needs {
         _ if !wanted => Wait::NotActive,
@@ -124,11 +126,42 @@ pub fn action(component: Component, node: &Node<'_>) -> Action {
     Action::Wait(wait)
 }
 
+/// What the components that run pods depend on.
+pub struct Runtime<'a> {
+    /// A worker always is; a master only while it is active.
+    pub is_member: bool,
+    pub rendered: bool,
+    /// The runtime answers, and holds the images from `--images-dir`.
+    pub is_stocked: bool,
+    /// A kubelet whose first requests fail backs off for seconds. On a master it waits instead.
+    pub has_api: bool,
+    pub processes: &'a dyn Fn(Component) -> Process,
+}
+
+pub fn runtime_action(component: Component, runtime: &Runtime<'_>) -> Action {
+    let process = (runtime.processes)(component);
+    let is_client = matches!(component, Component::Kubelet | Component::KubeProxy);
+    let wanted = runtime.is_member || !is_client;
+    let wait = match (process.running, wanted) {
+        (true, _) if process.tainted => return Action::Kill,
+        (true, true) => return Action::Keep,
+        (true, false) => return Action::Stop,
+        (false, false) => Wait::NotActive,
+        _ if !runtime.rendered => Wait::Files,
+        _ if component == Component::Kubelet && !runtime.is_stocked => Wait::Runtime,
+        _ if is_client && !runtime.has_api => Wait::For(Component::ApiServer),
+        _ if process.backing_off => Wait::Backoff,
+        _ => return Action::Start,
+    };
+    Action::Wait(wait)
+}
+
 #[cfg(test)]
 mod tests {
+    use proptest::prelude::*;
+
     use super::*;
     use crate::samples;
-    use proptest::prelude::*;
 
     #[test]
     fn backoff_doubles_up_to_its_limit() {

@@ -6,7 +6,8 @@ use anyhow::Result;
 use clap::{Parser, Subcommand};
 
 use crate::commands::{
-    agent, certs, down, init, join, kubeconfig, kubectl, logs, node, proxy, reset, san, status, token, up,
+    agent, certs, config, down, init, join, kubeconfig, kubectl, logs, node, proxy, reset, san, status, token, up,
+    verify,
 };
 use crate::context::{Context, Globals};
 
@@ -38,8 +39,10 @@ enum Command {
     /// Create, list and delete the tokens with which hosts join
     #[command(subcommand)]
     Token(token::Command),
-    /// Show each master's health, and what was repaired
+    /// Show the health of masters and nodes, and what was repaired
     Status,
+    /// Prove, with a test workload, that pods, Services and DNS work on any cluster
+    Verify(verify::Args),
     /// Print a component's log
     Logs(logs::Args),
     /// Run kubectl on this machine's cluster
@@ -52,6 +55,9 @@ enum Command {
     /// List the certificates in use, or generate a set offline
     #[command(subcommand)]
     Certs(certs::Command),
+    /// Check or show a config file, or print its schema
+    #[command(subcommand)]
+    Config(config::Command),
     /// Balance local connections over all masters
     Proxy(proxy::Args),
     /// Take a node out of the cluster
@@ -97,6 +103,8 @@ impl Cli {
             Command::Join(args) => join::run(context, args).await,
             Command::Token(command) => token::run(context, command).await,
             Command::Status => status::run(context).await,
+            Command::Verify(args) => verify::run(context, args).await,
+            Command::Config(command) => config::run(context, command).await,
             Command::Logs(args) => logs::run(context, args).await,
             Command::Kubectl(args) => kubectl::run(context, args).await,
             Command::Kubeconfig(args) => kubeconfig::run(context, args),

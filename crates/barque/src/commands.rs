@@ -2,6 +2,7 @@
 
 pub mod agent;
 pub mod certs;
+pub mod config;
 pub mod down;
 pub mod init;
 pub mod join;
@@ -15,3 +16,4 @@ pub mod san;
 pub mod status;
 pub mod token;
 pub mod up;
+pub mod verify;

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context as _, Result, bail};
-use barque_agent::records::{Records, passing_certificate};
+use barque_agent::records::{Node, Records, passing_certificate};
 use barque_cluster::api::{self, Api, Login};
 use barque_cluster::wait::{self, Attempt};
 use barque_core::Invalid;
@@ -37,6 +37,9 @@ pub struct Globals {
     /// A folder of programs to use before any download
     #[arg(long, global = true, env = "BARQUE_BIN_DIR", value_name = "DIR", value_parser = absolute)]
     bin_dir: Option<PathBuf>,
+    /// A folder of image archives, which the node imports
+    #[arg(long, global = true, env = "BARQUE_IMAGES_DIR", value_name = "DIR", value_parser = absolute)]
+    images_dir: Option<PathBuf>,
     /// Where downloads are kept
     #[arg(long, global = true, env = "BARQUE_CACHE_DIR", value_name = "DIR", value_parser = absolute, hide_short_help = true)]
     cache_dir: Option<PathBuf>,
@@ -105,7 +108,10 @@ impl Context {
             .clone()
             .or_else(default_data_dir)
             .ok_or_else(|| Invalid("there is no home folder: pass --data-dir".into()))?;
-        for path in [Some(&root), globals.bin_dir.as_ref(), globals.cache_dir.as_ref()].into_iter().flatten() {
+        for path in [Some(&root), globals.bin_dir.as_ref(), globals.cache_dir.as_ref(), globals.images_dir.as_ref()]
+            .into_iter()
+            .flatten()
+        {
             if path.to_str().is_none() || (path.exists() && !path.is_dir()) {
                 bail!(Invalid(format!("{} is not a folder with a name in UTF-8", path.display())));
             }
@@ -115,6 +121,15 @@ impl Context {
 
     pub fn agreed(&self) -> bool {
         self.globals.yes
+    }
+
+    pub fn images_dir(&self) -> Result<Option<PathBuf>> {
+        match &self.globals.images_dir {
+            Some(missing) if !missing.is_dir() => {
+                bail!(Invalid(format!("--images-dir {} does not exist", missing.display())))
+            }
+            given => Ok(given.clone()),
+        }
     }
 
     pub fn kubeconfig(&self) -> Option<&std::path::Path> {
@@ -181,7 +196,7 @@ impl Context {
     }
 
     /// This host's own node. Refuses a data folder that belongs to `up`.
-    pub fn own_node(&self) -> Result<Option<Records>> {
+    pub fn own_node(&self) -> Result<Option<Node>> {
         if !self.up_layouts()?.is_empty() {
             bail!(Invalid(format!(
                 "{} holds a cluster made by `up`. Delete it with `{}`, or choose another --data-dir",
@@ -189,7 +204,7 @@ impl Context {
                 self.command("down --purge")
             )));
         }
-        Records::load(&self.layout)
+        Node::load(&self.layout)
     }
 
     /// The masters on this machine; none if the user named a kubeconfig.
@@ -214,15 +229,16 @@ impl Context {
     pub fn required_master(&self) -> Result<Records> {
         let absent = match self.kubeconfig() {
             Some(_) => "this command needs the cluster's keys, which a kubeconfig does not give. Run it on a master, without --kubeconfig".into(),
-            None => format!("{} holds no cluster. Run this on a master (as root, if barque runs as root there), or start one with `barque up`", self.layout.root().display()),
+            None if self.layout.worker_copy().exists() => "this host is a worker. Run this on a master".into(),
+None => format!("{} holds no cluster. Run this on a master (as root, if barque runs as root there), or start one with `barque up`", self.layout.root().display()),
         };
         Ok(self.local_master()?.ok_or(Invalid(absent))?)
     }
 
-    pub fn start_hint(&self, records: &Records) -> String {
-        if records.host().is_local() {
+    pub fn start_hint(&self) -> String {
+        if self.layout.local_masters().exists() {
             format!("Start it with `{}`", self.command("up"))
-        } else if barque_host::systemd::unit_is_for(records.layout.root()) == Some(true) {
+        } else if barque_host::systemd::unit_is_for(self.layout.root()) == Some(true) {
             "Start it with `systemctl start barque`".into()
         } else {
             format!("Start it with `{}`", self.command("agent --detach"))
@@ -244,7 +260,7 @@ impl Context {
         let ports = records.host().ports;
         let port = [ports.balancer, ports.api].into_iter().find(|&port| is_listening(port));
         let port =
-            port.with_context(|| format!("the cluster is not running on this machine. {}", self.start_hint(&records)))?;
+            port.with_context(|| format!("the cluster is not running on this machine. {}", self.start_hint()))?;
         let ca = records.identity()?.cluster_ca;
         Ok(Api::direct(
             &loopback(port).into(),

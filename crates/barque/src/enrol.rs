@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use anyhow::{Context as _, Result, bail};
 use barque_agent::control;
-use barque_agent::records::Records;
+use barque_agent::records::Node;
 use barque_artifacts::{Program, Shelf, default_kubernetes, version_note};
 use barque_cluster::wait::{self, Attempt};
 use barque_core::identity::Identity;
@@ -16,10 +16,11 @@ use barque_core::sources::ProgramSettings;
 use barque_core::spec::ClusterSpec;
 use barque_core::state::{ClusterState, Master, Phase, StateCopy};
 use barque_core::version::Version;
-use barque_host::{files, logs, systemd};
+use barque_host::{files, logs, systemd, twin};
 use barque_pki::{identity, random, seal};
 use barque_plan::enrol::{self, Launcher, Progress, Step};
 use barque_plan::status;
+use futures_util::future::LocalBoxFuture;
 use serde_json::json;
 
 use crate::context::{Context, find_record};
@@ -27,15 +28,21 @@ use crate::ui::{self, Waiting};
 
 const DEADLINE: Duration = Duration::from_secs(900);
 const AGENT_DEADLINE: Duration = Duration::from_secs(30);
+const PROBLEM_DEADLINE: Duration = Duration::from_secs(15);
 /// First starts can collide once or twice; a component that keeps failing will not recover.
 const FAILURES: u32 = 4;
 
-/// Writes the records of new nodes, given the version of etcd that was found.
-type Writer<'a> = Box<dyn FnOnce(Version) -> Result<()> + 'a>;
+/// Writes the records of new nodes, given the version of etcd that was found for a master.
+pub type Writer<'a> = Box<dyn FnOnce(Version) -> LocalBoxFuture<'a, Result<()>> + 'a>;
+
+pub fn writer<'a>(write: impl AsyncFnOnce(Version) -> Result<()> + 'a) -> Option<Writer<'a>> {
+    Some(Box::new(move |etcd| Box::pin(async move { write(etcd).await })))
+}
 
 pub struct Enrolment<'a> {
     pub layouts: Vec<Layout>,
     pub shelf: Shelf,
+    pub programs: Vec<Program>,
     pub launcher: Launcher,
     /// Missing when an earlier run got that far.
     pub writer: Option<Writer<'a>>,
@@ -74,6 +81,7 @@ pub fn founding_copies(
         etcd_version,
         identity_digest: identity::digest(keys),
         masters,
+        has_published_cluster_info: false,
         turn: None,
     };
     Ok(state
@@ -94,12 +102,15 @@ pub fn lock(layout: &Layout) -> Result<files::Lock> {
 
 impl<'a> Enrolment<'a> {
     /// Carries on with nodes that exist. Program settings given now replace the stored ones.
-    pub fn resuming(context: &Context, nodes: &[Records], launcher: Launcher) -> Result<Self> {
-        let mut shelf = nodes.first().context("there is no node to resume")?.shelf();
+    pub fn resuming(context: &Context, nodes: &[Node], launcher: Launcher) -> Result<Self> {
+        let first = nodes.first().context("there is no node to resume")?;
+        let (mut shelf, programs) =
+            (first.shelf(), Program::of_node(first.record(), first.settings()?.network.kube_proxy));
         shelf.settings = context.programs_over(shelf.settings)?;
         Ok(Self {
-            layouts: nodes.iter().map(|records| records.layout.clone()).collect(),
+            layouts: nodes.iter().map(|node| node.layout().clone()).collect(),
             shelf,
+            programs,
             launcher,
             writer: None,
         })
@@ -123,10 +134,10 @@ impl<'a> Enrolment<'a> {
 
     pub async fn execute(mut self, context: &Context) -> Result<()> {
         let _lock = lock(&context.layout)?;
-        let mut etcd_version = None;
+        let mut etcd_version = Version::default();
         for step in self.steps() {
             match step {
-                Step::FetchPrograms => etcd_version = Some(self.fetch().await?),
+                Step::FetchPrograms => etcd_version = self.fetch().await?.unwrap_or_default(),
                 Step::WriteRecords => {
                     if self.layouts.iter().any(|layout| layout.node_record().exists()) {
                         bail!(
@@ -134,8 +145,8 @@ impl<'a> Enrolment<'a> {
                             context.layout.root().display()
                         );
                     }
-                    if let Some((write, version)) = self.writer.take().zip(etcd_version) {
-                        write(version)?;
+                    if let Some(write) = self.writer.take() {
+                        write(etcd_version).await?;
                     }
                 }
                 Step::StartAgent(launcher) => self.start_agents(context, launcher).await?,
@@ -145,9 +156,14 @@ impl<'a> Enrolment<'a> {
         Ok(())
     }
 
-    async fn fetch(&self) -> Result<Version> {
-        let wanted = [Program::CONTROL_PLANE.as_slice(), &[Program::Kubectl]].concat();
-        let etcd = self.shelf.get_all(&wanted, &ui::Downloads::default()).await?[&Program::Etcd].version;
+    /// Returns etcd's version, on a master.
+    async fn fetch(&self) -> Result<Option<Version>> {
+        let for_operators = self.programs.contains(&Program::Etcd).then_some(Program::Kubectl);
+        let found = self
+            .shelf
+            .get_all(&self.programs.iter().copied().chain(for_operators).collect::<Vec<_>>(), &ui::Downloads::default())
+            .await?;
+        let Some(etcd) = found.get(&Program::Etcd).and_then(|etcd| etcd.version) else { return Ok(None) };
         if etcd.series() < (3, 5) {
             ui::warn(&format!(
                 "etcd {etcd} is old: it fails streaming lists and gets no fixes. It will do for trying barque out, not for production"
@@ -155,16 +171,16 @@ impl<'a> Enrolment<'a> {
         } else if etcd.series() > (3, 5) {
             ui::warn(&format!("etcd {etcd} is untested with barque, which is tested on 3.5"));
         }
-        Ok(etcd)
+        Ok(Some(etcd))
     }
 
     async fn start_agents(&self, context: &Context, launcher: Launcher) -> Result<()> {
         for layout in self.layouts.iter().filter(|layout| !control::agent_runs(layout)) {
-            if let Some(mut records) =
-                Records::load(layout)?.filter(|records| records.node.programs != self.shelf.settings)
-            {
-                records.node.programs = self.shelf.settings.clone();
-                records.write()?;
+            if let Some(node) = Node::load(layout)?.filter(|node| node.record().programs != self.shelf.settings) {
+                twin::write(
+                    &layout.node_record(),
+                    &NodeRecord { programs: self.shelf.settings.clone(), ..node.record().clone() },
+                )?;
             }
             match launcher {
                 Launcher::Systemd => {
@@ -191,12 +207,13 @@ impl<'a> Enrolment<'a> {
     async fn await_ready(&self, context: &Context) -> Result<()> {
         let (mut waiting, began) = (Waiting::new(), std::time::Instant::now());
         let ready = wait::until(DEADLINE, async || {
-            let mut causes = Vec::new();
             for layout in &self.layouts {
-                causes.extend(unready(context, layout, began.elapsed()).await?);
+                if let Some(cause) = unready(context, layout, began.elapsed(), waiting.unchanged_for()).await? {
+                    return Ok(waiting.on(cause));
+                }
             }
-            if let Some(cause) = causes.into_iter().next() {
-                return Ok(waiting.on(cause));
+            if !self.programs.contains(&Program::Etcd) {
+                return Ok(Attempt::Done(()));
             }
             // The record is the last thing that the masters set up, and most commands need it.
             anyhow::Ok(match async { find_record(&context.api().await?).await }.await {
@@ -210,10 +227,9 @@ impl<'a> Enrolment<'a> {
 }
 
 /// What this node still waits for. An error if waiting will not help.
-async fn unready(context: &Context, layout: &Layout, waited: Duration) -> Result<Option<String>> {
-    let (status, records) =
-        (control::status(layout).await, Records::load(layout)?.context("the node's record has gone")?);
-    let name = &records.host().name;
+async fn unready(context: &Context, layout: &Layout, waited: Duration, stuck: Duration) -> Result<Option<String>> {
+    let (status, node) = (control::status(layout).await, Node::load(layout)?.context("the node's record has gone")?);
+    let (host, name) = (&node.record().host, &node.record().host.name);
     let status = match status {
         Ok(status) => status,
         Err(error) if waited < AGENT_DEADLINE || control::agent_runs(layout) => {
@@ -227,17 +243,22 @@ async fn unready(context: &Context, layout: &Layout, waited: Duration) -> Result
     let fault = match status.standing {
         Standing::Halted(reason) => bail!(reason),
         Standing::Joining(progress) => return Ok(Some(format!("{name}: {progress}"))),
-        Standing::Member => status
-            .cluster
-            .masters
-            .iter()
-            .find(|master| master.name == *name)
-            .and_then(|master| status::fault(master, &status.cluster)),
+        Standing::Member => match &status.cluster {
+            Some(cluster) => cluster
+                .masters
+                .iter()
+                .find(|master| master.name == *name)
+                .and_then(|master| status::fault(master, cluster)),
+            None => status.report.problems.first().cloned().or_else(|| status.report.first_unready()),
+        },
     };
+    if let Some(problem) = status.report.problems.first().filter(|_| stuck > PROBLEM_DEADLINE) {
+        bail!("{name}: {problem}\nThe agent keeps trying; run this command again once the cause is mended");
+    }
     if let Some((component, report)) =
         status.report.components.iter().find(|(_, report)| report.failures >= FAILURES && !report.ready)
     {
-        let node = if records.host().is_local() { format!(" --node {name}") } else { String::new() };
+        let node = if host.is_local() { format!(" --node {name}") } else { String::new() };
         let logs = context.command(&format!("logs {component}{node}"));
         bail!(
             "{component} keeps failing on {name}: {}\nIts log: {logs}\nThe agent keeps trying; run this command again once the cause is mended",

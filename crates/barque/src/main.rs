@@ -5,6 +5,7 @@ mod cli;
 mod commands;
 mod context;
 mod enrol;
+mod node_health;
 mod options;
 mod shell;
 mod this_host;

@@ -8,12 +8,13 @@ use std::str::FromStr;
 
 use barque_core::Invalid;
 use barque_core::certs::KeyAlgorithm;
+use barque_core::config::{self, HostConfig};
+use barque_core::extra_args::ExtraArgs;
 use barque_core::names::{Endpoint, Name, San};
 use barque_core::network::Ranges;
-use barque_core::spec::{ApiServerSpec, ClusterSpec, NetworkSpec};
-use barque_core::version::Version;
+use barque_core::node::Taint;
+use barque_core::spec::ClusterSpec;
 use clap::builder::TypedValueParser;
-use jiff::{SignedDuration, Span, SpanRelativeTo};
 
 /// What is particular to this host.
 #[derive(clap::Args)]
@@ -31,6 +32,28 @@ pub struct HostOptions {
     /// The folder for certificates and keys [default: pki in the data folder]
     #[arg(long, value_name = "DIR", value_parser = absolute)]
     pub cert_dir: Option<PathBuf>,
+    /// The socket of the container runtime [default: the host's if one answers, else barque's own containerd]
+    #[arg(long, value_name = "PATH", value_parser = config::socket_path)]
+    pub cri_socket: Option<PathBuf>,
+    /// Make a master that runs no pods, and needs neither root nor a container runtime
+    #[arg(long)]
+    pub no_kubelet: bool,
+    #[arg(skip)]
+    pub taints: Option<Vec<Taint>>,
+    #[arg(skip)]
+    pub kubelet_args: ExtraArgs,
+}
+
+impl HostOptions {
+    /// Takes from a config file whatever no flag gave.
+    pub fn fill(&mut self, config: &HostConfig, checks: &mut CheckOptions) {
+        self.node_name = self.node_name.take().or_else(|| config.name.clone());
+        self.address = self.address.or(config.address);
+        self.api_port = self.api_port.or(config.api_port);
+        self.cri_socket = self.cri_socket.take().or_else(|| config.cri_socket.clone());
+        (self.taints, self.kubelet_args) = (config.taints.clone(), config.kubelet_args.clone());
+        checks.ignored.extend(config.ignored_checks.iter().cloned());
+    }
 }
 
 #[derive(clap::Args)]
@@ -39,7 +62,7 @@ pub struct CheckOptions {
     /// Run the checks and print the plan, but change nothing
     #[arg(long)]
     pub dry_run: bool,
-    /// Turn these failed checks into warnings: ports, address, clock, disk, existing-cluster, all
+    /// Turn these failed checks into warnings: ports, address, clock, disk, tools, existing-cluster, all
     #[arg(long = "ignore-preflight-errors", value_name = "CHECKS", value_delimiter = ',')]
     pub ignored: Vec<String>,
 }
@@ -73,16 +96,6 @@ pub struct ClusterOptions {
     pub key_algorithm: Option<KeyAlgorithm>,
 }
 
-pub fn default_spec(version: Version, address: IpAddr) -> ClusterSpec {
-    ClusterSpec {
-        version,
-        endpoint: None,
-        network: NetworkSpec::default_for(address),
-        api_server: ApiServerSpec::default(),
-        key_algorithm: KeyAlgorithm::default(),
-    }
-}
-
 impl ClusterOptions {
     /// `base`, with whatever was given on the command line.
     pub fn over(&self, mut base: ClusterSpec) -> Result<ClusterSpec, Invalid> {
@@ -106,16 +119,6 @@ pub fn absolute(text: &str) -> std::io::Result<PathBuf> {
     Ok(path.ancestors().find_map(resolve).unwrap_or_else(|| path.clone()))
 }
 
-/// As kubeadm writes them (`24h0m0s`, `0`), and days too (`30d`).
-pub fn duration(text: &str) -> Result<SignedDuration, Invalid> {
-    let span = if text == "0" { Ok(Span::new()) } else { text.parse::<Span>() };
-    let length = span.and_then(|span| span.to_duration(SpanRelativeTo::days_are_24_hours())).ok();
-    let century = SignedDuration::from_hours(100 * 365 * 24);
-    length
-        .filter(|length| !length.is_negative() && *length <= century)
-        .ok_or_else(|| Invalid("write a length of time such as 30m, 24h or 90d, of at most 100 years".into()))
-}
-
 /// Parses like `FromStr`, but an error does not repeat the value.
 #[derive(Clone)]
 pub struct Confidential<T>(PhantomData<T>);
@@ -134,20 +137,5 @@ impl<T: FromStr<Err = Invalid> + Clone + Send + Sync + 'static> TypedValueParser
                 .clone()
                 .error(clap::error::ErrorKind::ValueValidation, format!("invalid value for '{flag}': {reason}"))
         })
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn durations_take_kubeadms_forms() {
-        for (text, seconds) in [("0", 0), ("24h0m0s", 86_400), ("90m", 5400), ("2d", 172_800), ("1.5h", 5400)] {
-            assert_eq!(duration(text).unwrap().as_secs(), seconds);
-        }
-        for text in ["", "5", "-1h", "1y", "9999999h"] {
-            assert!(duration(text).is_err(), "{text}");
-        }
     }
 }

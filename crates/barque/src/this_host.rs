@@ -1,19 +1,23 @@
-//! Describing this host as a future master, and checking it before anything is changed.
+//! Describing this host as a future node, and checking it before anything is changed.
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Result, bail};
+use barque_cluster::cri::Runtime;
 use barque_cluster::https::{self, Tls};
 use barque_core::Invalid;
-use barque_core::layout::Layout;
+use barque_core::layout::{Layout, system};
 use barque_core::names::{Endpoint, Name, San};
-use barque_core::node::{Host, NodeRecord, Ports};
+use barque_core::node::{Host, KubeletHost, NodeRecord, Ports, Role};
 use barque_core::sources::ProgramSettings;
-use barque_host::{facts, files, systemd};
+use barque_core::worker::NodeSettings;
+use barque_host::{facts, files, systemd, tools};
 use barque_pki::{random, seal};
 use barque_plan::enrol::{Launcher, choose_address};
-use barque_plan::preflight::{self, Finding, HostFacts, IGNORABLE};
+use barque_plan::node_files;
+use barque_plan::preflight::{self, Finding, HostFacts, IGNORABLE, NodeFacts};
 use tokio::io::AsyncReadExt;
 use tokio::time::timeout;
 
@@ -53,7 +57,7 @@ pub fn new_node(name: Name, address: IpAddr, ports: Ports, programs: ProgramSett
         ports,
         sealing_key: seal::sealing_key(&opening_key),
     };
-    NodeRecord { host, opening_key, cert_dir: None, programs }
+    NodeRecord { host, role: Role::Master, opening_key, cert_dir: None, programs, kubelet: None }
 }
 
 pub fn describe(options: &HostOptions, name: Name, address: IpAddr, programs: ProgramSettings) -> NodeRecord {
@@ -62,6 +66,37 @@ pub fn describe(options: &HostOptions, name: Name, address: IpAddr, programs: Pr
     node.host.aliases = facts::own_addresses().into_iter().map(San::from).chain(facts::hostname().parse()).collect();
     node.cert_dir = options.cert_dir.clone();
     node
+}
+
+/// `None` for a master that is to run no pods.
+pub async fn kubelet(options: &HostOptions, images_dir: Option<PathBuf>) -> Result<Option<KubeletHost>> {
+    const USUAL: [&str; 3] = ["/run/containerd/containerd.sock", "/run/crio/crio.sock", "/run/cri-dockerd.sock"];
+    if options.no_kubelet {
+        return Ok(None);
+    }
+    let mut answering = Vec::new();
+    for socket in options.cri_socket.clone().map_or_else(|| USUAL.map(PathBuf::from).into(), |named| vec![named]) {
+        match Runtime::at(&socket).ping().await {
+            Ok(()) => answering.push(socket),
+            Err(error) if options.cri_socket.is_some() => {
+                bail!("{error}. Start it; or name no socket, and barque runs its own containerd")
+            }
+            Err(_) => {}
+        }
+    }
+    if let [one, other, ..] = answering.as_slice() {
+        bail!(Invalid(format!(
+            "container runtimes answer at both {} and {}. Choose one with --cri-socket",
+            one.display(),
+            other.display()
+        )));
+    }
+    Ok(Some(KubeletHost {
+        host_runtime: answering.pop(),
+        images_dir,
+        taints: options.taints.clone(),
+        extra_args: options.kubelet_args.clone(),
+    }))
 }
 
 /// The flags that contradict what an earlier run stored.
@@ -87,7 +122,7 @@ pub fn launcher() -> Launcher {
     if systemd::is_running() && facts::is_root() { Launcher::Systemd } else { Launcher::Detached }
 }
 
-pub fn check(layout: &Layout, host: &Host) -> Result<Vec<Finding>> {
+pub fn check(layout: &Layout, node: &NodeRecord, settings: &NodeSettings) -> Result<Vec<Finding>> {
     let is_busy = |&port: &u16| {
         [IpAddr::from(Ipv4Addr::UNSPECIFIED), Ipv6Addr::UNSPECIFIED.into()]
             .into_iter()
@@ -98,15 +133,38 @@ pub fn check(layout: &Layout, host: &Host) -> Result<Vec<Finding>> {
     if systemd::unit_is_for(layout.root()) == Some(false) {
         leftovers.push(systemd::UNIT_PATH.into());
     }
+    let kubelet_files = ["config.yaml", "pods", "pki"].map(|name| Path::new(system::KUBELET).join(name));
+    leftovers.extend(kubelet_files.into_iter().filter(|path| node.kubelet.is_some() && path.exists()));
     let facts = HostFacts {
         addresses: facts::addresses(),
-        busy_ports: host.ports.with_purposes().into_iter().map(|(port, _)| port).filter(is_busy).collect(),
+        busy_ports: preflight::ports(node).into_iter().map(|(port, _)| port).filter(is_busy).collect(),
         free_bytes: facts::free_bytes(&layout.etcd_data())?,
         data_dir: layout.root().into(),
         leftovers,
         now: jiff::Timestamp::now(),
     };
-    Ok(preflight::check_host(host, &facts))
+    let for_pods = node.kubelet.iter().flat_map(|_| preflight::check_node(&settings.network, &node_facts(settings)));
+    Ok(preflight::check_host(node, &facts).into_iter().chain(for_pods).collect())
+}
+
+fn node_facts(settings: &NodeSettings) -> NodeFacts {
+    let ours = Path::new(system::CNI_CONFIG);
+    let is_earlier = |path: &PathBuf| {
+        path.as_path() < ours
+            && path.extension().is_some_and(|kind| ["conf", "conflist", "json"].iter().any(|read| kind == *read))
+    };
+    NodeFacts {
+        is_root: facts::is_root(),
+        tools: ["ip", "nft", "iptables"].into_iter().filter(|tool| tools::find(tool).is_some()).collect(),
+        earlier_cni_files: ours
+            .parent()
+            .and_then(|folder| files::list(folder).ok())
+            .unwrap_or_default()
+            .into_iter()
+            .filter(is_earlier)
+            .collect(),
+        has_resolver: !node_files::upstream_servers(&barque_agent::resolvers(settings)).is_empty(),
+    }
 }
 
 /// Signs that this host was, or was meant to be, part of a cluster that still lives.

@@ -99,6 +99,10 @@ impl Waiting {
         Self { spinner, latest: (String::new(), Instant::now()), said: BTreeSet::new() }
     }
 
+    pub fn unchanged_for(&self) -> Duration {
+        self.latest.1.elapsed()
+    }
+
     pub fn on<T>(&mut self, cause: String) -> barque_cluster::wait::Attempt<T> {
         if self.latest.0 != cause {
             self.latest = (cause.clone(), Instant::now());

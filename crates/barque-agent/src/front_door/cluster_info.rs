@@ -1,10 +1,12 @@
 //! Keeps `cluster-info` pointing at a server that answers.
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use barque_cluster::api::Api;
 use barque_cluster::discovery::{CLUSTER_INFO, ClusterInfo};
 use barque_cluster::store::Store;
 use barque_core::identity::Identity;
+use barque_core::names::Endpoint;
+use barque_core::state::ClusterState;
 use barque_core::yaml;
 use barque_pki::jws;
 use barque_plan::tokens::{self, Token};
@@ -12,16 +14,22 @@ use barque_plan::{kubeconfig, objects};
 use jiff::Timestamp;
 use serde_json::json;
 
-pub(super) async fn keep(api: &Api, store: &Store, identity: &Identity) -> Result<()> {
+/// Returns the server that it names.
+pub(super) async fn keep(api: &Api, store: &Store, identity: &Identity) -> Result<Endpoint> {
     let found = api.get(CLUSTER_INFO).await?;
+    let snapshot = store.snapshot().await?;
+    if !snapshot.state.has_published_cluster_info {
+        for object in objects::public_cluster_info() {
+            api.apply(&object).await?;
+        }
+        store.replace(&snapshot, ClusterState { has_published_cluster_info: true, ..snapshot.state.clone() }).await?;
+    }
     let current = found.as_ref().and_then(|map| ClusterInfo::parse(map["data"]["kubeconfig"].as_str()?).ok());
-    let Some(server) = objects::advertised_server(&store.snapshot().await?, current.as_ref().map(|info| &info.server))
-    else {
-        return Ok(());
-    };
+    let server = objects::advertised_server(&snapshot, current.as_ref().map(|info| &info.server))
+        .context("no master is active")?;
     let wanted = ClusterInfo { server, ca: identity.cluster_ca.trusted.clone() };
     if current.as_ref() == Some(&wanted) {
-        return Ok(());
+        return Ok(wanted.server);
     }
     let text = yaml::to_string(&kubeconfig::for_discovery(&wanted.server, &wanted.ca));
     let mut data = json!({"kubeconfig": text});
@@ -40,5 +48,5 @@ pub(super) async fn keep(api: &Api, store: &Store, identity: &Identity) -> Resul
         None => api.create(&json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": "cluster-info", "namespace": "kube-public"}, "data": data})).await?,
     };
     tracing::info!("cluster-info now names {}", wanted.server);
-    Ok(())
+    Ok(wanted.server)
 }

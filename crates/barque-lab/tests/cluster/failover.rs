@@ -14,7 +14,10 @@ fn the_cluster_survives_the_loss_of_any_master() {
     let first_command = form(&masters, "");
     let kubeconfig = m1.sh("barque kubeconfig").ok();
     laptop.write("/root/.kube/config", &kubeconfig);
-    let start_proxy = || laptop.sh("setsid -f barque proxy --listen 127.0.0.1:7443 &>>/tmp/proxy.log").ok();
+    let start_proxy = || {
+        laptop.sh("setsid -f barque proxy --listen 127.0.0.1:7443 &>>/tmp/proxy.log").ok();
+        until("the proxy listens", || laptop.sh("ss -Hltn sport = :7443 | grep LISTEN").result());
+    };
     let client = || Client::new(laptop, &kubeconfig, "127.0.0.1:7443");
     start_proxy();
 
@@ -35,7 +38,7 @@ fn the_cluster_survives_the_loss_of_any_master() {
         boot(m2);
         assert!(m2.sh("barque status").ok().contains("needs 2 of the 3 masters"));
         until("its etcd runs", || m2.sh("pgrep -f '^[^ ]*/etcd --name' && barque logs etcd -n 1").result());
-        m2.sh("! pgrep -f '^[^ ]*/kube-apiserver --advertise'").ok();
+        m2.sh("not pgrep -f '^[^ ]*/kube-apiserver --advertise'").ok();
         [m1, m3].into_iter().for_each(boot);
         assert_eq!(writer.finish().lost, 0);
         await_healthy(m3, 3);
@@ -57,7 +60,7 @@ fn the_cluster_survives_the_loss_of_any_master() {
         let command = until("cluster-info names a live master", || {
             let command = m3.sh("barque token create --control-plane").result()?;
             ensure!(!command.contains("10.77.0.1:"));
-            Ok(command.replace("10.77.0.2:", "10.77.0.3:"))
+            Ok(command.replace("10.77.0.2:", "10.77.0.3:") + " --no-kubelet")
         });
         m4.sh(&command).fails(1, &["waiting for m1", "barque node remove"]);
         m3.sh("barque node remove m2 --yes").fails(1, &["no quorum", "m1"]);
@@ -90,7 +93,7 @@ fn the_cluster_survives_the_loss_of_any_master() {
         m4.sh("barque reset --yes").ok();
         let tally = writer.finish();
         assert!(tally.lost == 0 && tally.failed_reads.is_empty(), "{tally:?}");
-        m4.sh(&format!("[ ! -e {DATA} ] && ! pgrep 'etcd|kube|barque'")).ok();
+        m4.sh(&format!("[ ! -e {DATA} ] && not pgrep 'etcd|kube|barque'")).ok();
         assert_eq!(members(m2).unwrap(), (2, 0));
     });
 }

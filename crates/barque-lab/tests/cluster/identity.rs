@@ -59,10 +59,8 @@ fn masters_share_one_identity() {
                 .collect()
         };
         assert!(modes(m1) == modes(m2) && modes(m1) == modes(m3));
-        assert!(
-            modes(m2).iter().all(|(mode, file)| *mode == 0o600
-                || [".crt", ".pub", "backends.json"].iter().any(|end| file.ends_with(end)))
-        );
+        assert!(modes(m2).iter().all(|(mode, file)| *mode == 0o600
+            || [".crt", ".pub", "backends.json", "scheduler.yaml"].iter().any(|end| file.ends_with(end))));
     });
 
     step("etcd holds no key and no Secret in the clear", || {
@@ -149,7 +147,7 @@ fn masters_share_one_identity() {
             ensure!(status(m3)?["faults"].to_string().contains("its data folder is empty"));
             Ok(())
         });
-        m3.sh("! pgrep -f '^[^ ]*/(etcd --name|kube-apiserver --advertise)'").ok();
+        m3.sh("not pgrep -f '^[^ ]*/(etcd --name|kube-apiserver --advertise)'").ok();
     });
 
     step("the advice that it gave brings it back", || {

@@ -1,6 +1,6 @@
 //! Joins that race, die or must be refused.
 
-use barque_lab::{Client, Host, Lab, Writer, step, until};
+use barque_lab::{Client, Host, Lab, Writer, haproxy, step, until};
 
 use crate::support::*;
 
@@ -50,12 +50,6 @@ fn four_masters_join_at_once_through_a_balancer_that_cannot_hairpin() {
     });
 }
 
-/// The command with the value of one flag changed.
-fn with(command: &str, flag: &str, change: impl Fn(&str) -> String) -> String {
-    let value = command.split(' ').skip_while(|word| *word != flag).nth(1).unwrap();
-    command.replace(value, &change(value))
-}
-
 #[test]
 fn bad_joins_change_nothing_and_dead_ones_expire() {
     let lab = Lab::start();
@@ -74,7 +68,7 @@ fn bad_joins_change_nothing_and_dead_ones_expire() {
     });
 
     let command = step("init is killed, and a rerun finishes it", || {
-        let first = m1.start("exec barque init");
+        let first = m1.start("exec barque init --no-kubelet");
         until("it has written its records", || m1.sh(&format!("[ -e {DATA}/etcd/member ]")).result());
         m1.power_off();
         assert_ne!(first.wait().code, Some(0));

@@ -4,9 +4,12 @@
 #![expect(clippy::unwrap_used, reason = "tests")]
 
 mod failover;
+mod hosts;
 mod identity;
 mod joins;
+mod kubeadm;
 mod names;
+mod nodes;
 mod pki;
 mod support;
 mod systemd;

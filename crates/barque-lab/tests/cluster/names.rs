@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use anyhow::ensure;
-use barque_lab::{Host, Lab, step, until};
+use barque_lab::{Host, Lab, haproxy, step, until};
 
 use crate::support::*;
 

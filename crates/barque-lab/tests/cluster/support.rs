@@ -1,16 +1,72 @@
 //! Steps and questions that several tests share.
 
 use anyhow::{Context, Result, ensure};
+use barque_lab::kubeadm::LAB_KUBELET;
 use barque_lab::{Client, Host, step, until};
 use serde_json::{Value, json};
 
 pub const DATA: &str = "/var/lib/barque";
+pub const IMAGE: &str = "docker.io/library/busybox:1.37";
 pub const STRAY_KEY: &str = "openssl genpkey -quiet -algorithm EC -pkeyopt ec_paramgen_curve:P-256 -out sa.key && openssl pkey -in sa.key -pubout -out sa.pub";
 
-/// Returns the join command that `init` printed.
-pub fn init(host: &Host, flags: &str) -> String {
+/// The commands that `init` printed: a worker's, and a master's.
+pub fn init_node(host: &Host, flags: &str) -> [String; 2] {
     let printed = step(&format!("init on {}", host.name), || host.sh(&format!("barque init {flags}")).ok());
-    printed.lines().map(str::trim).find(|line| line.starts_with("barque join")).unwrap().to_owned()
+    let commands = printed.lines().map(str::trim).filter(|line| line.starts_with("barque join"));
+    commands.map(str::to_owned).collect::<Vec<_>>().try_into().unwrap()
+}
+
+/// Founds a control plane that runs no pods, and returns the command that adds another such master.
+pub fn init(host: &Host, flags: &str) -> String {
+    let [_, for_masters] = init_node(host, &format!("--no-kubelet {flags}"));
+    format!("{for_masters} --no-kubelet")
+}
+
+/// Writes a config for a cluster that runs pods, and returns the flag that names it.
+pub fn config(host: &Host, kubelet: &str, spec: &str) -> &'static str {
+    host.write(
+        "/root/cluster.yaml",
+        format!("apiVersion: barque.dev/v1\nkind: Cluster\nspec: {{kubelet: {{{LAB_KUBELET}, {kubelet}}}, {spec}}}\n"),
+    );
+    "--config /root/cluster.yaml"
+}
+
+/// Starts a pod that idles on `node`, and waits until it runs. `container` is merged into its container.
+pub fn run_pod(master: &Host, name: &str, node: &Host, container: Value) {
+    let mut own = json!({"name": "main", "image": IMAGE, "command": ["busybox", "sh", "-c", "until [ -e /tmp/stop ]; do busybox sleep 0.2; done"]});
+    own.as_object_mut().unwrap().extend(container.as_object().unwrap().clone());
+    let spec = json!({"nodeName": node.name, "terminationGracePeriodSeconds": 0, "containers": [own]});
+    apply(master, &json!({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": name}, "spec": spec}));
+    kubectl(master, &format!("wait --for condition=Ready --timeout 120s pod/{name}"));
+}
+
+pub fn apply(master: &Host, object: &Value) {
+    master.write("/tmp/object.json", object.to_string());
+    until("the object is accepted", || master.sh("barque kubectl apply -f /tmp/object.json").result());
+}
+
+#[track_caller]
+pub fn kubectl(master: &Host, arguments: &str) -> String {
+    master.sh(&format!("barque kubectl {arguments}")).ok()
+}
+
+/// Waits until the script prints exactly this.
+#[track_caller]
+pub fn await_output(host: &Host, script: &str, expected: &str) {
+    until(&format!("`{script}` prints {expected:?}"), || {
+        let printed = host.sh(script).result()?;
+        ensure!(printed == expected, "it prints {printed:?}");
+        Ok(())
+    });
+}
+
+/// The command with the value of one flag changed.
+pub fn with(command: &str, flag: &str, change: impl Fn(&str) -> String) -> String {
+    command.replace(value_of(command, flag), &change(value_of(command, flag)))
+}
+
+pub fn value_of<'a>(command: &'a str, flag: &str) -> &'a str {
+    command.split(' ').skip_while(|word| *word != flag).nth(1).unwrap()
 }
 
 pub fn join(host: &Host, command: &str) {
@@ -55,7 +111,7 @@ pub fn own_report(host: &Host) -> Result<Value> {
 
 /// The process ids of the host's components, which change if any of them restarts.
 pub fn pids(host: &Host) -> String {
-    host.sh("pgrep -f '^[^ ]*/(etcd|kube-[a-z-]+|barque proxy) --'").ok()
+    host.sh("pgrep -f '^[^ ]*/(etcd|containerd|kube[a-z-]+|barque proxy) --'").ok()
 }
 
 /// Signals the one process on the host whose command line starts like this.
@@ -129,12 +185,4 @@ pub fn cross_check(from: &Host, kubeconfig: &str, masters: &[&Host]) -> (usize, 
         }
     }
     (tokens, secrets)
-}
-
-pub fn haproxy(host: &Host, sections: &str) {
-    host.write(
-        "/tmp/haproxy.cfg",
-        format!("defaults\n mode tcp\n timeout connect 1s\n timeout client 1m\n timeout server 1m\n{sections}\n"),
-    );
-    host.sh("haproxy -D -n 200 -f /tmp/haproxy.cfg").ok();
 }

@@ -45,7 +45,7 @@ fn up_fetches_starts_resumes_and_runs_side_by_side() {
         assert!(run(status).ok().contains("healthy, and can lose 1 of its 3 masters"));
         run(&format!("{export}; /opt/kit/bin/kubectl get namespace demo")).ok();
         run(down).ok();
-        host.sh("! pgrep -u nobody -r R,S,D").ok();
+        host.sh("not pgrep -u nobody -r R,S,D").ok();
         run(status).fails(1, &["not running", " up`"]);
     });
 
@@ -68,7 +68,7 @@ fn up_fetches_starts_resumes_and_runs_side_by_side() {
 
     step("down --purge leaves only the cache, and the user's own kubeconfig", || {
         run(&format!("{barque} down --purge")).ok();
-        host.sh("! pgrep -u nobody -r R,S,D").ok();
+        host.sh("not pgrep -u nobody -r R,S,D").ok();
         host.sh("[ ! -e /home/user/.local/share/barque ]; [ ! -e /home/user/it* ]").ok();
         assert_eq!(host.read("/home/user/.kube/config"), "theirs\n");
     });

@@ -49,7 +49,7 @@ pub async fn run(context: &Context, args: Args) -> Result<()> {
         !args.purge || context.agreed() || !ui::is_interactive(),
     )?;
     let _lock = enrol::lock(layout)?;
-    let stopped = control::stop(&masters).await?;
+    let stopped = control::stop(&masters, async {}).await?;
     let text = if args.purge {
         reset::delete([layout.local_masters(), layout.kubectl_cache(), layout.run()], layout)?;
         "The cluster is stopped and its data deleted.".into()

@@ -1,107 +1,154 @@
 //! `barque join`.
 
-use std::time::Duration;
+mod discover;
+mod master;
+mod worker;
+
+use std::path::PathBuf;
 
 use anyhow::{Context as _, Result, bail};
-use barque_agent::records::{self, Records};
-use barque_agent::{control, knock};
-use barque_cluster::api::{Api, Login};
-use barque_cluster::discovery;
-use barque_cluster::wait::{self, Attempt};
+use barque_agent::control;
+use barque_agent::records::Node;
 use barque_core::Invalid;
 use barque_core::names::Endpoint;
+use barque_core::node::Role;
 use barque_core::report::Standing;
-use barque_core::state::{JoinTicket, StateCopy};
 use barque_core::token::{BootstrapToken, CaPin, OpeningKey};
-use barque_host::{facts, files, systemd, twin};
-use barque_pki::{identity, inspect, seal};
-use barque_plan::tokens::{self, Ticket};
-use barque_plan::{membership, preflight};
-use jiff::Timestamp;
+use barque_pki::inspect;
 use serde_json::json;
 
+use crate::commands::config;
 use crate::context::Context;
 use crate::enrol::Enrolment;
 use crate::options::{CheckOptions, HostOptions, confidential};
-use crate::{this_host, ui};
-
-/// Time for a new token's rights to reach every API server.
-const RIGHTS_DELAY: Duration = Duration::from_secs(3);
+use crate::{node_health, this_host, ui};
 
 #[derive(clap::Args)]
 #[command(
-    after_help = "`barque token create --control-plane`, on a master, prints the whole command.\nIf join is interrupted, run it again: it carries on."
+    after_help = "On a master, `barque token create --print-join-command` prints the whole command for a worker,\nand `barque token create --control-plane` for a master. A worker can also join kubeadm's clusters.\nIf join is interrupted, run it again: it carries on."
 )]
 pub struct Args {
     /// Any master, or the cluster's endpoint
     #[arg(value_name = "HOST[:PORT]")]
-    server: Endpoint,
+    server: Option<Endpoint>,
     /// The bootstrap token
     #[arg(long, alias = "discovery-token", env = "BARQUE_TOKEN", hide_env_values = true, value_parser = confidential::<BootstrapToken>())]
-    token: BootstrapToken,
+    token: Option<BootstrapToken>,
     /// The hash of the cluster's CA, as sha256:HEX; may be repeated
-    #[arg(
-        long = "discovery-token-ca-cert-hash",
-        value_name = "HASH",
-        value_delimiter = ',',
-        required_unless_present = "skip_ca_verification"
-    )]
+    #[arg(long = "discovery-token-ca-cert-hash", value_name = "HASH", value_delimiter = ',')]
     pins: Vec<CaPin>,
     /// Do without the hash, so that anyone who knows the token can pose as the cluster
     #[arg(long = "discovery-token-unsafe-skip-ca-verification")]
     skip_ca_verification: bool,
+    /// A kubeconfig that names the server and its CA, in place of discovery by token
+    #[arg(long, value_name = "PATH|URL")]
+    discovery_file: Option<String>,
+    /// The token to authenticate with [default: --token, or the discovery file's]
+    #[arg(long, value_name = "TOKEN", value_parser = confidential::<BootstrapToken>())]
+    tls_bootstrap_token: Option<BootstrapToken>,
     /// Join as a master
-    #[arg(long, requires = "certificate_key")]
+    #[arg(long)]
     control_plane: bool,
     /// The key that opens the cluster's keys for a new master
     #[arg(long, env = "BARQUE_CERTIFICATE_KEY", hide_env_values = true, value_name = "KEY", value_parser = confidential::<OpeningKey>())]
     certificate_key: Option<OpeningKey>,
+    /// A file with kubeadm's JoinConfiguration; flags override it
+    #[arg(long, value_name = "FILE")]
+    config: Option<PathBuf>,
     #[command(flatten)]
     host: HostOptions,
     #[command(flatten)]
     checks: CheckOptions,
 }
 
+impl Args {
+    fn with_config(mut self) -> Result<Self> {
+        let Some(path) = &self.config else { return Ok(self) };
+        let file = config::load(path)?
+            .join
+            .ok_or_else(|| Invalid(format!("{} holds no JoinConfiguration", path.display())))?;
+        self.host.fill(&file.host, &mut self.checks);
+        Ok(Self {
+            server: self.server.or(file.server),
+            token: self.token.or(file.token),
+            pins: if self.pins.is_empty() { file.pins } else { self.pins },
+            skip_ca_verification: self.skip_ca_verification || file.skip_ca_verification,
+            discovery_file: self.discovery_file.or(file.discovery_file),
+            tls_bootstrap_token: self.tls_bootstrap_token.or(file.tls_bootstrap_token),
+            control_plane: self.control_plane || file.as_master,
+            certificate_key: self.certificate_key.or(file.host.certificate_key),
+            ..self
+        })
+    }
+
+    fn role(&self) -> Role {
+        if self.control_plane { Role::Master } else { Role::Worker }
+    }
+}
+
 pub async fn run(context: &Context, args: Args) -> Result<()> {
-    let Some(key) = args.certificate_key.as_ref().filter(|_| args.control_plane) else {
-        bail!(Invalid("this release joins only masters. `barque token create --control-plane`, on a master, prints the command for one".into()));
+    let args = args.with_config()?;
+    let way = discover::Way::of(&args)?;
+    let key = match (args.role(), &args.certificate_key) {
+        (Role::Master, None) => bail!(Invalid("a master needs --certificate-key. `barque token create --control-plane`, on a master, prints the whole command".into())),
+        (Role::Worker, _) if args.host.no_kubelet => bail!(Invalid("--no-kubelet is for masters: a worker is there to run pods".into())),
+        (role, key) => key.as_ref().filter(|_| role == Role::Master),
     };
     let enrolment = match earlier_join(context, &args).await? {
-        Some(records) => Enrolment::resuming(context, &[records], this_host::launcher())?,
-        None => prepare(context, &args, key).await?,
+        Some(node) => Enrolment::resuming(context, &[node], this_host::launcher())?,
+        None => {
+            this_host::name(&args.host)?;
+            let found = way.follow(&args).await?;
+            match key {
+                Some(key) => master::prepare(context, &args, &found, key).await?,
+                None => worker::prepare(context, &args, found).await?,
+            }
+        }
     };
     if args.checks.dry_run {
-        enrolment.print_plan(context, &format!("make this host a master of the cluster at {}", args.server));
+        enrolment.print_plan(
+            context,
+            if args.control_plane { "join this host as a master" } else { "join this host as a worker" },
+        );
         return Ok(());
     }
     enrolment.execute(context).await?;
 
-    let status = control::status(&context.layout).await?;
-    status.report.repairs.iter().for_each(|repair| ui::warn(&repair.to_string()));
-    let records = context.required_master()?;
-    let (host, count) = (records.host(), records.copy.state.active().count());
-    let advice = if count == 2 { " Two masters survive the loss of neither: add a third." } else { "" };
-    context.print(
-        &json!({"name": host.name, "address": host.address, "masters": count}),
-        &format!("{} is now one of {count} masters.{advice}", host.name),
-    );
+    control::status(&context.layout).await?.report.repairs.iter().for_each(|repair| ui::warn(&repair.to_string()));
+    let node = context.own_node()?.context("the node's record has gone")?;
+    let (state, host, masters) =
+        (node_health::await_node(&node).await?, &node.record().host, node.settings()?.servers.len());
+    let text = match (args.role(), masters) {
+        (Role::Worker, _) => format!("{} has joined as a worker. {state}", host.name),
+        (Role::Master, 2) => format!(
+            "{} is now one of 2 masters. {state} Two masters survive the loss of neither: add a third.",
+            host.name
+        ),
+        (Role::Master, _) => format!("{} is now one of {masters} masters. {state}", host.name),
+    };
+    context.print(&json!({"name": host.name, "address": host.address, "role": args.role(), "masters": masters}), &text);
     Ok(())
 }
 
 /// The records of a join that can be carried on. One that has failed for good is cleared away.
-async fn earlier_join(context: &Context, args: &Args) -> Result<Option<Records>> {
-    let Some(records) = context.own_node()? else { return Ok(None) };
-    let has_failed = !records.copy.has_joined
-        && control::status(&records.layout).await.is_ok_and(|status| matches!(status.standing, Standing::Halted(_)));
-    if has_failed && !args.checks.dry_run {
+async fn earlier_join(context: &Context, args: &Args) -> Result<Option<Node>> {
+    let Some(node) = context.own_node()? else { return Ok(None) };
+    let is_unfinished = matches!(&node, Node::Master(records) if !records.copy.has_joined);
+    if is_unfinished
+        && !args.checks.dry_run
+        && control::status(node.layout()).await.is_ok_and(|status| matches!(status.standing, Standing::Halted(_)))
+    {
         ui::say("Clearing away the join that failed");
-        return clear(&records).await.map(|()| None);
+        return master::clear(node.layout()).await.map(|()| None);
     }
-    let mut stored = this_host::contradictions(&args.host, &records.layout, records.host());
-    let own_pins = inspect::pins(&records.identity()?.cluster_ca.trusted)?;
-    if !args.pins.is_empty() && !own_pins.iter().any(|(pin, _)| args.pins.contains(pin)) {
-        stored.push("another CA".into());
-    }
+    let record = node.record();
+    let mut stored = this_host::contradictions(&args.host, node.layout(), &record.host);
+    stored.extend((record.role != args.role()).then(|| "another role".into()));
+    let own_pins = inspect::pins(&node.settings()?.ca)?;
+    stored.extend(
+        (!args.pins.is_empty() && !own_pins.iter().any(|(pin, _)| args.pins.contains(pin)))
+            .then(|| "another CA".into()),
+    );
     if !stored.is_empty() {
         bail!(Invalid(format!(
             "this host already belongs to a cluster, with {}. Repeat the earlier flags to carry on, or start over with `{}`",
@@ -109,90 +156,6 @@ async fn earlier_join(context: &Context, args: &Args) -> Result<Option<Records>>
             context.command("reset")
         )));
     }
-    ui::say(&format!("Carrying on with {}", records.host().name));
-    Ok(Some(records))
-}
-
-async fn clear(records: &Records) -> Result<()> {
-    let layout = &records.layout;
-    if systemd::unit_is_for(layout.root()) == Some(true) {
-        systemd::stop_and_remove().await?;
-    }
-    control::stop(std::slice::from_ref(layout)).await?;
-    for data in files::list(&layout.etcd_data())?.iter().filter(|path| !path.ends_with("lost+found")) {
-        files::move_aside(data, &layout.set_aside())?;
-    }
-    twin::paths(&layout.node_record()).iter().try_for_each(|path| files::remove_tree(path).map(drop))?;
-    Ok(())
-}
-
-/// Everything that can be learnt and checked without changing the host or the cluster.
-async fn prepare<'a>(context: &Context, args: &Args, key: &OpeningKey) -> Result<Enrolment<'a>> {
-    let (name, programs) = (this_host::name(&args.host)?, context.node_programs()?);
-    ui::say(&format!("Looking for the cluster at {}", args.server));
-    let signed = discovery::fetch_signed(&args.server, &args.token).await?;
-    let clock = signed.server_time.and_then(|theirs| preflight::check_clock(Timestamp::now(), theirs));
-    if clock.is_some() {
-        this_host::enforce(clock.into_iter().collect(), &args.checks)?;
-    }
-    let info = discovery::verify(&args.server, &signed, &args.pins).await?;
-    let ticket =
-        open_ticket(&Api::direct(&args.server, &info.ca, &Login::Token(&args.token))?, &args.token, key).await?;
-
-    let peer = ticket.masters.first().map(|master| master.address);
-    let address =
-        this_host::address(&args.host, peer.and_then(facts::source_towards), peer.map(|peer| peer.is_ipv4()))?;
-    let node = this_host::describe(&args.host, name, address, programs);
-    this_host::enforce(this_host::check(&context.layout, &node.host)?, &args.checks)?;
-
-    let store = records::connect(&ticket.identity, &ticket.masters)
-        .await
-        .context("a master must reach the other masters' etcd, on TCP ports 2379 and 2380")?;
-    let snapshot = store.snapshot().await?;
-    membership::admit(&node.host, &snapshot)?;
-    if identity::digest(&ticket.identity) != snapshot.state.identity_digest {
-        bail!("the cluster's keys have just changed. Run this command again");
-    }
-    if !args.checks.dry_run {
-        knock::ask(&store, &node.host).await?;
-        ui::say(&format!("Joining as {} ({address}), which every master can reach", node.host.name));
-    }
-    let copy = StateCopy {
-        state: snapshot.state,
-        identity: seal::seal(&ticket.identity, node.host.sealing_key)?,
-        has_joined: false,
-    };
-    let records = Records::new(&context.layout, node, copy);
-    Ok(Enrolment {
-        layouts: vec![records.layout.clone()],
-        shelf: records.shelf(),
-        launcher: this_host::launcher(),
-        writer: Some(Box::new(move |_| records.write())),
-    })
-}
-
-async fn open_ticket(api: &Api, token: &BootstrapToken, key: &OpeningKey) -> Result<JoinTicket> {
-    let began = std::time::Instant::now();
-    let sealed = wait::until(Duration::from_secs(15), async || match api.get(&tokens::ticket_path(&token.id)).await {
-        Ok(secret) => Ok(match secret.as_ref().and_then(Ticket::from_secret).and_then(|ticket| ticket.sealed) {
-            Some(sealed) => Attempt::Done(sealed),
-            None => Attempt::NotYet("no master has prepared the keys for this token".into()),
-        }),
-        Err(error) if error.is_transient() || began.elapsed() < RIGHTS_DELAY => Ok(Attempt::NotYet(error.to_string())),
-        Err(error) if error.code() == Some(401) => bail!(
-            "the cluster refuses the token {}: it has expired. Make one with `barque token create --control-plane`",
-            token.id
-        ),
-        Err(error) if error.code() == Some(403) => bail!(
-            "the token {} does not admit masters. Make one that does with `barque token create --control-plane`",
-            token.id
-        ),
-        Err(error) => bail!(error),
-    });
-    match seal::open(&sealed.await?, key) {
-        Err(barque_pki::Error::CannotOpen) => {
-            bail!("--certificate-key is not the key that was printed with the token {}", token.id)
-        }
-        opened => Ok(opened?),
-    }
+    ui::say(&format!("Carrying on with {}", record.host.name));
+    Ok(Some(node))
 }

@@ -2,7 +2,7 @@
 
 use anyhow::{Result, bail};
 use barque_core::certs::{Claims, LEAF_LIFETIME};
-use barque_core::names::{API_TLS_NAME, Endpoint, San};
+use barque_core::names::{API_TLS_NAME, Endpoint};
 use barque_core::node::loopback;
 use barque_core::{Invalid, yaml};
 use barque_pki::issue;
@@ -11,7 +11,7 @@ use barque_plan::kubeconfig::{self, Credentials};
 use jiff::{SignedDuration, Timestamp};
 
 use crate::context::Context;
-use crate::{options, ui};
+use crate::ui;
 
 #[derive(clap::Args)]
 #[command(after_help = "Kubernetes cannot revoke a certificate, so give other people a short --ttl.")]
@@ -29,17 +29,8 @@ pub struct Args {
     #[arg(long = "group", alias = "org", value_name = "NAME", value_delimiter = ',', requires = "user", value_parser = clap::builder::NonEmptyStringValueParser::new())]
     groups: Vec<String>,
     /// How long it works [default: 365d]
-    #[arg(long, alias = "validity-period", value_name = "TIME", value_parser = options::duration)]
+    #[arg(long, alias = "validity-period", value_name = "TIME", value_parser = barque_core::config::duration)]
     ttl: Option<SignedDuration>,
-}
-
-fn covers(name: &San, host: &San) -> bool {
-    match (name, host) {
-        (San::Dns(name), San::Dns(host)) if name.starts_with("*.") => {
-            host.split_once('.').is_some_and(|(_, domain)| domain == &name[2..])
-        }
-        _ => name == host,
-    }
 }
 
 pub fn run(context: &Context, args: Args) -> Result<()> {
@@ -58,7 +49,7 @@ pub fn run(context: &Context, args: Args) -> Result<()> {
         issue::fresh_leaf(&ca, &claims, state.spec.key_algorithm, Timestamp::now(), args.ttl.unwrap_or(LEAF_LIFETIME))?;
     let mut config =
         kubeconfig::for_user(&state.name, &server, &ca.trusted, &claims.common_name, &Credentials::Embedded(&leaf));
-    if !certificates::api_names(state).iter().any(|name| covers(name, &server.host)) {
+    if !certificates::api_names(state).iter().any(|name| name.covers(&server.host)) {
         config["clusters"][0]["cluster"]["tls-server-name"] = API_TLS_NAME.into();
         ui::warn(&format!(
             "{0} is not in the API certificates, so this kubeconfig sets tls-server-name. For clients that lack that, run `barque san add {0}`",

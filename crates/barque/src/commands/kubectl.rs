@@ -41,7 +41,7 @@ pub async fn run(context: &Context, args: Args) -> Result<()> {
     command.args(&args.arguments).envs(context.kubeconfig().map(|path| ("KUBECONFIG", path)));
     if let Some(records) = master.filter(|_| !names_its_own) {
         if !is_listening(records.host().ports.balancer) {
-            bail!("the cluster is not running on this machine. {}", context.start_hint(&records));
+            bail!("the cluster is not running on this machine. {}", context.start_hint());
         }
         command
             .env("KUBECONFIG", records.layout.kubeconfig("admin"))

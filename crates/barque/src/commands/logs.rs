@@ -14,7 +14,7 @@ use crate::ui;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// agent, proxy, etcd, kube-apiserver, kube-controller-manager or kube-scheduler
+    /// agent, proxy, etcd, kube-apiserver, kube-controller-manager, kube-scheduler, containerd, kubelet or kube-proxy
     #[arg(value_parser = log_name)]
     component: &'static str,
     /// After `up`, whose log to print [default: m1]
@@ -44,7 +44,7 @@ pub async fn run(context: &Context, args: Args) -> Result<()> {
             Some(layout) => layout,
             None => bail!(Invalid(format!("there is no master {name}: they are m1 to m{}", local.len()))),
         },
-        (Some(name), None) if context.required_master()?.host().name != *name => {
+        (Some(name), None) if context.own_node()?.is_some_and(|node| node.record().host.name != *name) => {
             bail!(Invalid(format!("logs stay on their own host: run this on {name}")))
         }
         (None, Some(first)) => first,
@@ -52,7 +52,9 @@ pub async fn run(context: &Context, args: Args) -> Result<()> {
     };
     let path = layout.log(args.component);
     if !path.try_exists().unwrap_or(true) {
-        context.required_master()?;
+        if !layout.node_record().exists() {
+            bail!(Invalid(format!("{} holds no node", layout.root().display())));
+        }
         bail!("{} has not run here yet; `{}` says why", args.component, context.command("status"));
     }
     let (lines, mut offset) = logs::tail(&path, args.tail)?;

@@ -1,62 +1,98 @@
 //! `barque node`.
 
+mod drain;
+
 use std::time::Duration;
 
 use anyhow::{Context as _, Result, bail};
 use barque_agent::records::Records;
+use barque_cluster::api::Api;
 use barque_cluster::wait::{self, Attempt};
 use barque_core::Invalid;
 use barque_core::names::Name;
 use barque_core::node::Id;
-use barque_core::state::Phase;
+use barque_core::state::{Phase, Snapshot};
 use barque_plan::membership::{self, Edit};
+use barque_plan::nodes::{self, Node};
+use jiff::SignedDuration;
 use serde_json::json;
 
-use crate::context::Context;
+use crate::context::{Context, find_record, persist};
 use crate::ui::{self, Waiting};
 
 const DEADLINE: Duration = Duration::from_secs(90);
 
 #[derive(clap::Subcommand)]
 pub enum Command {
-    /// Remove a master, alive or dead, from etcd, the balancers and the certificates
+    /// Drain a node, alive or dead, and delete it; a master also leaves etcd and the certificates
     Remove {
         name: Name,
+        /// How long to wait for pods to be evicted
+        #[arg(long, value_name = "TIME", default_value = "5m", value_parser = barque_core::config::duration)]
+        timeout: SignedDuration,
+        /// Delete pods even if a disruption budget forbids it
+        #[arg(long)]
+        force: bool,
         /// Check that it is safe, but change nothing
         #[arg(long)]
         dry_run: bool,
     },
 }
 
-pub async fn run(context: &Context, Command::Remove { name, dry_run }: Command) -> Result<()> {
-    let records = context.required_master()?;
-    if records.host().is_local() {
+/// What removing this master leads to, if it is safe.
+fn master_consequence(name: &Name, id: &Id, snapshot: &Snapshot) -> Result<String> {
+    membership::may_remove(id, snapshot).with_context(|| format!("{name} cannot be removed"))?;
+    let left = snapshot.state.active().filter(|host| host.id != *id).count();
+    let risk = if left < 3 { ", and the loss of any one of those stops it" } else { "" };
+    Ok(format!("Without {name} the cluster has {left} of its masters left{risk}."))
+}
+
+pub async fn run(context: &Context, Command::Remove { name, timeout, force, dry_run }: Command) -> Result<()> {
+    let (api, local) = (context.api().await?, context.local_master()?);
+    if local.as_ref().is_some_and(|records| records.host().is_local()) {
         bail!(Invalid(
             "a cluster made by `up` keeps its masters. For another number, make a new one with `up --masters N`".into()
         ));
     }
-    let snapshot = records.store().await?.snapshot().await?;
-    let Some(target) = snapshot.state.masters.iter().find(|master| master.host.name == name) else {
-        let names = barque_core::list(snapshot.state.masters.iter().map(|master| &master.host.name));
+    let node = persist(async || Ok(api.get(&nodes::path(name.as_str())).await?)).await?.as_ref().and_then(Node::read);
+    let mut master = None;
+    if let Some(records) = &local {
+        let snapshot = records.store().await?.snapshot().await?;
+        if let Some(id) =
+            snapshot.state.masters.iter().find(|master| master.host.name == name).map(|master| master.host.id.clone())
+        {
+            master = Some((records, master_consequence(&name, &id, &snapshot)?, id));
+        }
+    } else if node.as_ref().is_some_and(|node| node.is_master)
+        || find_record(&api).await?.is_some_and(|(_, cluster)| cluster.masters.iter().any(|master| master.name == name))
+    {
+        bail!(Invalid(format!(
+            "{name} is a master, and must leave etcd. Run this on another of barque's masters, without --kubeconfig"
+        )));
+    }
+    if node.is_none() && master.is_none() {
         context.print(
             &json!({"name": name, "removed": false}),
-            &format!("The cluster has no master named {name}, so there is nothing to remove. It has {names}."),
+            &format!("The cluster has no node named {name}, so there is nothing to remove."),
         );
         return Ok(());
-    };
-    membership::may_remove(&target.host.id, &snapshot).with_context(|| format!("{name} cannot be removed"))?;
-    let left = snapshot.state.active().filter(|host| host.name != name).count();
-    let risk = if left < 3 { ", and the loss of any one of those stops it" } else { "" };
-    let consequence = format!("Without {name} the cluster has {left} of its masters left{risk}.");
+    }
+    let of_pods = node.as_ref().map(|_| format!("The pods on {name} end, and their emptyDir volumes with them."));
+    let consequence =
+        of_pods.into_iter().chain(master.as_ref().map(|(_, text, _)| text.clone())).collect::<Vec<_>>().join(" ");
     if dry_run {
         context.print(
-            &json!({"dryRun": true, "name": name, "mastersLeft": left}),
+            &json!({"dryRun": true, "name": name, "isMaster": master.is_some()}),
             &format!("{name} can be removed. {consequence} Nothing was changed."),
         );
         return Ok(());
     }
     ui::confirm(&consequence, context.agreed())?;
-    remove_master(&records, &target.host.id).await?;
+    drain::drain(&api, &name, timeout.unsigned_abs(), force).await?;
+    if let Some((records, _, id)) = &master {
+        remove_master(records, id).await?;
+    }
+    delete(&master.map_or(Ok(api), |(records, ..)| other_master(records, &name))?, &name).await?;
     context.print(
         &json!({"name": name, "removed": true}),
         &format!("{name} is removed. If the host still exists, run `barque reset` on it."),
@@ -64,8 +100,32 @@ pub async fn run(context: &Context, Command::Remove { name, dry_run }: Command) 
     Ok(())
 }
 
+/// A master that removes itself stops its own balancer, and must finish through another.
+fn other_master(records: &Records, leaver: &Name) -> Result<Api> {
+    let api = barque_agent::records::Node::Master(Box::new(records.clone())).api()?;
+    match records.copy.state.active().find(|host| host.name != *leaver).filter(|_| records.host().name == *leaver) {
+        Some(other) => Ok(api.rerouted(&other.api().into())?),
+        None => Ok(api),
+    }
+}
+
+async fn delete(api: &Api, name: &Name) -> Result<()> {
+    persist(async || Ok(api.delete(&nodes::path(name.as_str())).await?)).await.map(drop)
+}
+
+/// Takes this very master out, for `reset`. Its pods are about to end whether or not they can move.
+pub async fn retire(context: &Context, records: &Records) -> Result<()> {
+    let host = records.host();
+    membership::may_remove(&host.id, &records.store().await?.snapshot().await?)?;
+    if let Err(error) = async { drain::drain(&context.api().await?, &host.name, DEADLINE, false).await }.await {
+        ui::warn(&format!("its pods were not all moved: {error}"));
+    }
+    remove_master(records, &host.id).await?;
+    delete(&other_master(records, &host.name)?, &host.name).await
+}
+
 /// Marks the master as leaving, and waits while the other masters' agents do the rest.
-pub async fn remove_master(records: &Records, id: &Id) -> Result<()> {
+async fn remove_master(records: &Records, id: &Id) -> Result<()> {
     let mut store = Some(records.store().await?);
     let mut waiting = Waiting::new();
     wait::until(DEADLINE, async || {

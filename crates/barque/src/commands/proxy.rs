@@ -56,13 +56,9 @@ pub async fn run(context: &Context, args: Args) -> Result<()> {
         .layout
         .proxy_lists()
         .join(format!("{}.json", &barque_pki::sha256_hex(format!("{ca}{}", api.server()).as_bytes())[..16]));
-    let servers = match (proxy::servers_of(&api).await, proxy::saved(&path)) {
-        (Ok(servers), _) => servers,
-        (Err(error), Some(saved)) => {
-            ui::warn(&format!("{error}; starting from the saved list"));
-            saved.servers
-        }
-        (Err(_), None) => persist(async || proxy::servers_of(&api).await).await?,
+    let servers = match proxy::saved(&path) {
+        Some(saved) => saved.servers,
+        None => persist(async || proxy::servers_of(&api).await).await?,
     };
     let listener = listen().await?;
     ui::say(&format!("Listening on {0}. Use it with `kubectl --server https://{0}`", listener.local_addr()?));

@@ -2,30 +2,89 @@
 
 use anyhow::{Result, bail};
 use barque_agent::control;
-use barque_agent::records::Records;
+use barque_agent::records::{Node, Records};
 use barque_core::process::Component;
-use barque_core::report::{AgentStatus, ClusterStatus, MasterStatus, Standing};
+use barque_core::report::{AgentStatus, ClusterStatus, ComponentReport, MasterStatus, Standing};
 use barque_core::state::Phase;
 use barque_plan::{membership, status};
 use jiff::Timestamp;
 use serde_json::json;
 
 use crate::context::{Context, cluster_record};
-use crate::ui;
+use crate::{node_health, ui};
 
 const REPAIRS_SHOWN: usize = 10;
+/// `status` must answer while the API does not.
+const SURVEY_DEADLINE: std::time::Duration = std::time::Duration::from_secs(4);
 
 pub async fn run(context: &Context) -> Result<()> {
     let local = context.local_masters()?;
+    if local.is_empty()
+        && context.kubeconfig().is_none()
+        && let Some(worker) = context.own_node()?
+    {
+        return of_worker(context, &worker).await;
+    }
     let (cluster, mut faults) = match from_agents(&local).await {
         Some(known) => known,
         None => from_api(context, local.first()).await?,
     };
     faults.extend(status::faults(&cluster));
+    let has_api = cluster
+        .masters
+        .iter()
+        .any(|master| master.report.as_ref().is_some_and(|report| report.is_ready(Component::ApiServer)));
+    let survey = if has_api {
+        tokio::time::timeout(SURVEY_DEADLINE, async { node_health::survey(&context.api().await?).await })
+            .await
+            .ok()
+            .and_then(Result::ok)
+    } else {
+        None
+    };
     let mut document = json!(cluster);
+    let mut of_nodes = if has_api { "\nThe nodes could not be listed.\n".into() } else { String::new() };
+    if let Some(survey) = survey {
+        of_nodes = survey.describe(cluster.endpoint.is_some());
+        document["nodes"] = json!(survey.nodes);
+        faults.extend(survey.faults);
+    }
     (document["healthy"], document["faults"]) = (faults.is_empty().into(), json!(faults));
-    context.print(&document, &describe(&cluster, &faults));
+    context.print(&document, &describe(&cluster, &of_nodes, &faults));
     Ok(())
+}
+
+/// A worker may not look at the cluster, so it shows itself.
+async fn of_worker(context: &Context, worker: &Node) -> Result<()> {
+    let report = control::status(worker.layout())
+        .await
+        .map_err(|_| anyhow::anyhow!("the agent of this worker does not answer. {}", context.start_hint()))?
+        .report;
+    let (name, settings) = (&worker.record().host.name, worker.settings()?);
+    let seen =
+        tokio::time::timeout(SURVEY_DEADLINE, async { node_health::own_fault(&worker.api()?, name).await }).await;
+    let of_node =
+        seen.unwrap_or_else(|_| Ok(Some("no master answers".into()))).unwrap_or_else(|error| Some(error.to_string()));
+    let faults: Vec<String> = report.problems.iter().cloned().chain(report.first_unready()).chain(of_node).collect();
+    let rows = report.components.iter().map(|(name, component)| vec![name.clone(), cell(component)]);
+    let verdict = if faults.is_empty() { "healthy" } else { "needs attention" };
+    let mut text = format!(
+        "Worker {name} of the cluster {}, at {}: {verdict}\n\n{}\n",
+        settings.cluster_name,
+        barque_core::list(&settings.servers),
+        ui::table(&["COMPONENT", "STATE"], rows)
+    );
+    text += &section("Faults", &faults);
+    text += &section(
+        "Latest repairs",
+        &report.repairs.iter().rev().take(REPAIRS_SHOWN).map(ToString::to_string).collect::<Vec<_>>(),
+    );
+    context.print(&json!({"name": settings.cluster_name, "worker": name, "healthy": faults.is_empty(), "faults": faults, "report": report}), &text);
+    Ok(())
+}
+
+fn section(title: &str, lines: &[String]) -> String {
+    if lines.is_empty() { String::new() } else { format!("\n{title}:\n  {}\n", lines.join("\n  ")) }
 }
 
 /// Needs neither a quorum nor an API server.
@@ -34,7 +93,7 @@ async fn from_agents(local: &[Records]) -> Option<(ClusterStatus, Vec<String>)> 
     let answers: Vec<(&Records, AgentStatus)> =
         local.iter().zip(answers).filter_map(|(records, answer)| Some((records, answer.ok()?))).collect();
     let (_, best) = answers.iter().min_by_key(|(_, answer)| answer.store_error.is_some())?;
-    let mut cluster = best.cluster.clone();
+    let mut cluster = best.cluster.clone()?;
     let mut faults = Vec::new();
     if let Some(reason) = &best.store_error {
         let (needed, all) = (membership::quorum(cluster.masters.len()), cluster.masters.len());
@@ -46,7 +105,12 @@ async fn from_agents(local: &[Records]) -> Option<(ClusterStatus, Vec<String>)> 
             faults.push(format!("{name}: {text}"));
         }
         for master in cluster.masters.iter_mut().filter(|master| master.name == *name && master.report.is_none()) {
-            answer.cluster.masters.iter().filter(|own| own.name == *name).for_each(|own| *master = own.clone());
+            answer
+                .cluster
+                .iter()
+                .flat_map(|seen| &seen.masters)
+                .filter(|own| own.name == *name)
+                .for_each(|own| *master = own.clone());
         }
     }
     Some((cluster, faults))
@@ -59,12 +123,12 @@ async fn from_api(context: &Context, local: Option<&Records>) -> Result<(Cluster
         if control::agent_runs(&records.layout) {
             faults.push(format!("the agent on this machine does not answer; see `{}`", context.command("logs agent")));
         } else if running.is_empty() {
-            bail!("the cluster is not running on this machine. {}", context.start_hint(records));
+            bail!("the cluster is not running on this machine. {}", context.start_hint());
         } else {
             let running = barque_core::list(running.iter().map(|(component, _)| component));
             faults.push(format!(
                 "no agent runs on this machine, so nothing supervises {running}, and the table may be out of date. {}",
-                context.start_hint(records)
+                context.start_hint()
             ));
         }
     }
@@ -78,26 +142,25 @@ async fn from_api(context: &Context, local: Option<&Records>) -> Result<(Cluster
     }
 }
 
+fn cell(report: &ComponentReport) -> String {
+    let state = if report.ready {
+        "ready"
+    } else if report.pid.is_some() {
+        "not ready"
+    } else {
+        "stopped"
+    };
+    match report.restarts {
+        0 => state.into(),
+        1 => format!("{state} (1 restart)"),
+        restarts => format!("{state} ({restarts} restarts)"),
+    }
+}
+
 fn row(master: &MasterStatus) -> Vec<String> {
-    let cell =
-        |component| match master.report.as_ref().map(|report| report.component(component).cloned().unwrap_or_default())
-        {
-            None => "unknown".to_owned(),
-            Some(report) => {
-                let state = if report.ready {
-                    "ready"
-                } else if report.pid.is_some() {
-                    "not ready"
-                } else {
-                    "stopped"
-                };
-                match report.restarts {
-                    0 => state.into(),
-                    1 => format!("{state} (1 restart)"),
-                    restarts => format!("{state} ({restarts} restarts)"),
-                }
-            }
-        };
+    let cell = |component| {
+        master.report.as_ref().and_then(|report| report.component(component)).map_or("unknown".into(), cell)
+    };
     let name = match master.phase {
         Phase::Active => master.name.to_string(),
         Phase::Joining => format!("{} (joining)", master.name),
@@ -115,7 +178,7 @@ fn row(master: &MasterStatus) -> Vec<String> {
     [name, master.api.to_string()].into_iter().chain(components.map(cell)).chain([identity]).collect()
 }
 
-fn describe(cluster: &ClusterStatus, faults: &[String]) -> String {
+fn describe(cluster: &ClusterStatus, of_nodes: &str, faults: &[String]) -> String {
     let active = cluster.masters.iter().filter(|master| master.phase == Phase::Active).count();
     let verdict = match (faults.is_empty(), active.saturating_sub(membership::quorum(active))) {
         (false, _) => "needs attention".into(),
@@ -127,11 +190,6 @@ fn describe(cluster: &ClusterStatus, faults: &[String]) -> String {
         &["MASTER", "ADDRESS", "ETCD", "API", "CONTROLLERS", "SCHEDULER", "PROXY", "IDENTITY"],
         cluster.masters.iter().map(row),
     );
-    let mut text =
-        format!("Cluster {}{endpoint}, Kubernetes {}: {verdict}\n\n{table}\n", cluster.name, cluster.version);
-    if !faults.is_empty() {
-        text += &format!("\nFaults:\n  {}\n", faults.join("\n  "));
-    }
     let mut repairs: Vec<_> = cluster
         .masters
         .iter()
@@ -140,11 +198,18 @@ fn describe(cluster: &ClusterStatus, faults: &[String]) -> String {
         })
         .collect();
     repairs.sort_by_key(|(_, repair)| std::cmp::Reverse(repair.time));
-    if !repairs.is_empty() {
-        text += "\nLatest repairs:\n";
-    }
-    for (name, repair) in repairs.into_iter().take(REPAIRS_SHOWN) {
-        text += &format!("  {name}, {} ago: {repair}\n", ui::rough(Timestamp::now().duration_since(repair.time)));
-    }
-    text
+    let repairs: Vec<String> = repairs
+        .iter()
+        .take(REPAIRS_SHOWN)
+        .map(|(name, repair)| {
+            format!("{name}, {} ago: {repair}", ui::rough(Timestamp::now().duration_since(repair.time)))
+        })
+        .collect();
+    format!(
+        "Cluster {}{endpoint}, Kubernetes {}: {verdict}\n\n{table}\n{of_nodes}{}{}",
+        cluster.name,
+        cluster.version,
+        section("Faults", faults),
+        section("Latest repairs", &repairs)
+    )
 }

@@ -7,6 +7,7 @@ use barque_cluster::api::Api;
 use barque_cluster::discovery::{CLUSTER_INFO, ClusterInfo};
 use barque_cluster::wait::{self, Attempt};
 use barque_core::Invalid;
+use barque_core::config::TokenConfig;
 use barque_core::names::Endpoint;
 use barque_core::token::{BootstrapToken, CaPin, OpeningKey, TokenId};
 use barque_pki::{inspect, jws, random, seal};
@@ -15,8 +16,11 @@ use jiff::{SignedDuration, Timestamp};
 use serde_json::{Value, json};
 
 use crate::context::{Context, cluster_record, persist};
-use crate::options::{self, confidential};
+use crate::options::confidential;
 use crate::{shell, ui};
+
+const PUBLIC_BINDING: &str =
+    "/apis/rbac.authorization.k8s.io/v1/namespaces/kube-public/rolebindings/kubeadm:bootstrap-signer-clusterinfo";
 
 #[derive(clap::Subcommand)]
 pub enum Command {
@@ -49,19 +53,17 @@ pub struct CreateArgs {
     #[arg(long)]
     print_join_command: bool,
     /// How long it lasts; 0 is for ever [default: 24h, or 2h with --control-plane]
-    #[arg(long, value_name = "TIME", value_parser = options::duration)]
+    #[arg(long, value_name = "TIME", value_parser = barque_core::config::duration)]
     ttl: Option<SignedDuration>,
+    /// What it may be used for [default: authentication,signing]
+    #[arg(long, value_delimiter = ',', value_parser = ["authentication", "signing"])]
+    usages: Option<Vec<String>>,
+    /// The groups that it authenticates as [default: the one that may join nodes]
+    #[arg(long, value_delimiter = ',')]
+    groups: Option<Vec<String>>,
     /// A note for `token list`
     #[arg(long, value_name = "TEXT")]
     description: Option<String>,
-}
-
-pub struct Request {
-    pub token: Option<BootstrapToken>,
-    pub ttl: Option<SignedDuration>,
-    pub description: String,
-    /// Present for a token that admits masters.
-    pub certificate_key: Option<OpeningKey>,
 }
 
 /// Everything that a host needs in order to join.
@@ -109,16 +111,19 @@ pub async fn run(context: &Context, command: Command) -> Result<()> {
             if for_masters {
                 cluster_record(&api).await?;
             }
-            let invitation = create(
-                &api,
-                Request {
-                    token: args.token,
-                    ttl: args.ttl,
-                    description: args.description.unwrap_or_default(),
-                    certificate_key,
-                },
-            )
-            .await?;
+            let request = TokenConfig {
+                token: args.token,
+                ttl: args.ttl,
+                description: args.description,
+                usages: args.usages,
+                groups: args.groups,
+            };
+            let invitation = create(&api, request, certificate_key).await?;
+            if args.print_join_command && api.get(PUBLIC_BINDING).await.is_ok_and(|binding| binding.is_none()) {
+                ui::warn(
+                    "cluster-info is private, so this command cannot discover the cluster. Join with --discovery-file and --tls-bootstrap-token instead",
+                );
+            }
             context.print(
                 &invitation.json(),
                 &if args.print_join_command || for_masters {
@@ -138,22 +143,32 @@ pub async fn run(context: &Context, command: Command) -> Result<()> {
     Ok(())
 }
 
-/// Returns once the token works. Creating the same token again renews it.
-pub async fn create(api: &Api, request: Request) -> Result<Invitation> {
-    let for_masters = request.certificate_key.is_some();
+/// Returns once the token works. With a certificate key it admits masters. Creating a token again renews it.
+pub async fn create(api: &Api, request: TokenConfig, certificate_key: Option<OpeningKey>) -> Result<Invitation> {
+    let for_masters = certificate_key.is_some();
+    if let Some(group) =
+        request.groups.iter().flatten().find(|group| !group.starts_with("system:bootstrappers:") || group.contains(','))
+    {
+        bail!(Invalid(format!("a token's groups start with system:bootstrappers:, and {group:?} does not")));
+    }
     let ttl = request.ttl.unwrap_or(SignedDuration::from_hours(if for_masters { 2 } else { 24 }));
     let token = Token {
         token: request.token.unwrap_or_else(random::token),
         expires: (!ttl.is_zero())
             .then(|| Timestamp::from_second((Timestamp::now() + ttl).as_second() + 1))
             .transpose()?,
-        description: request.description,
-        usages: vec!["authentication".into(), "signing".into()],
-        groups: [NODE_GROUP].into_iter().chain(for_masters.then_some(MASTER_GROUP)).map(str::to_owned).collect(),
+        description: request.description.unwrap_or_default(),
+        usages: request.usages.unwrap_or_else(|| vec!["authentication".into(), "signing".into()]),
+        groups: request
+            .groups
+            .unwrap_or_else(|| vec![NODE_GROUP.into()])
+            .into_iter()
+            .chain(for_masters.then(|| MASTER_GROUP.into()))
+            .collect(),
     };
     let id = &token.token.id;
     let secret = persist(async || store(api, &token).await).await?;
-    if let Some(key) = &request.certificate_key {
+    if let Some(key) = &certificate_key {
         for object in tokens::ticket_request(id, &secret, seal::sealing_key(key)) {
             persist(async || Ok(api.apply(&object).await?)).await?;
         }
@@ -168,9 +183,9 @@ pub async fn create(api: &Api, request: Request) -> Result<Invitation> {
         })
         .await?;
     }
-    let info = persist(async || sign_cluster_info(api, &token.token).await).await?;
+    let info = persist(async || sign_cluster_info(api, &token).await).await?;
     let pins = inspect::pins(&info.ca)?.into_iter().map(|(pin, _)| pin).collect();
-    Ok(Invitation { server: info.server, token, pins, certificate_key: request.certificate_key })
+    Ok(Invitation { server: info.server, token, pins, certificate_key })
 }
 
 async fn store(api: &Api, token: &Token) -> Result<Value> {
@@ -190,15 +205,17 @@ async fn store(api: &Api, token: &Token) -> Result<Value> {
 }
 
 /// The controller-manager would sign too, but it may be between leaders for many seconds.
-async fn sign_cluster_info(api: &Api, token: &BootstrapToken) -> Result<ClusterInfo> {
+async fn sign_cluster_info(api: &Api, token: &Token) -> Result<ClusterInfo> {
     let mut map = api
         .get(CLUSTER_INFO)
         .await?
         .context("the cluster has no cluster-info in kube-public, so no host can discover it")?;
     let text = map["data"]["kubeconfig"].as_str().unwrap_or_default().to_owned();
     let info = ClusterInfo::parse(&text)?;
-    map["data"][tokens::signature_key(&token.id)] = jws::sign(token, &text).into();
-    api.replace(CLUSTER_INFO, &map).await?;
+    if token.may_sign(Timestamp::now()) {
+        map["data"][tokens::signature_key(&token.token.id)] = jws::sign(&token.token, &text).into();
+        api.replace(CLUSTER_INFO, &map).await?;
+    }
     Ok(info)
 }
 

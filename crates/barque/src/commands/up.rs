@@ -5,8 +5,8 @@ use std::time::Instant;
 
 use anyhow::{Context as _, Result, bail};
 use barque_agent::control;
-use barque_agent::records::Records;
-use barque_artifacts::{EtcdWanted, Shelf, Wanted};
+use barque_agent::records::{Node, Records};
+use barque_artifacts::{EtcdWanted, Program, Shelf, Wanted};
 use barque_core::Invalid;
 use barque_core::layout::Layout;
 use barque_core::node::{NodeRecord, Ports, loopback};
@@ -19,7 +19,7 @@ use serde_json::json;
 
 use crate::context::Context;
 use crate::enrol::{self, Enrolment};
-use crate::{options, shell, this_host, ui};
+use crate::{shell, this_host, ui};
 
 const LOOPBACK: IpAddr = IpAddr::V4(Ipv4Addr::LOCALHOST);
 
@@ -37,7 +37,7 @@ pub struct Args {
 }
 
 pub async fn run(context: &Context, args: Args) -> Result<()> {
-    if Records::load(&context.layout)?.is_some() {
+    if Node::load(&context.layout)?.is_some() {
         bail!(Invalid(format!(
             "{} belongs to this host's own node. Choose another --data-dir",
             context.layout.root().display()
@@ -112,7 +112,11 @@ fn resume<'a>(context: &Context, args: &Args, existing: &[Records]) -> Result<En
             );
         }
     }
-    Enrolment::resuming(context, existing, Launcher::Detached)
+    Enrolment::resuming(
+        context,
+        &existing.iter().map(|records| Node::Master(Box::new(records.clone()))).collect::<Vec<_>>(),
+        Launcher::Detached,
+    )
 }
 
 async fn found<'a>(context: &'a Context, args: &Args) -> Result<Enrolment<'a>> {
@@ -123,9 +127,10 @@ async fn found<'a>(context: &'a Context, args: &Args) -> Result<Enrolment<'a>> {
         layouts: names.iter().map(|name| Layout::new(context.layout.local_masters().join(name))).collect(),
         shelf: Shelf::new(programs.clone(), Wanted { kubernetes, etcd: EtcdWanted::Any }),
         launcher: Launcher::Detached,
-        writer: Some(Box::new(move |etcd| {
+        programs: Program::CONTROL_PLANE.into(),
+        writer: enrol::writer(async move |etcd| {
             write_masters(&context.layout, &local_nodes(&names, &programs)?, kubernetes, etcd)
-        })),
+        }),
     })
 }
 
@@ -146,7 +151,7 @@ fn local_nodes(names: &[String], programs: &ProgramSettings) -> Result<Vec<NodeR
 
 /// All masters appear in one rename, because each one's state lists the others' keys.
 fn write_masters(root: &Layout, nodes: &[NodeRecord], kubernetes: Version, etcd: Version) -> Result<()> {
-    let spec = options::default_spec(kubernetes, LOOPBACK);
+    let spec = barque_core::spec::ClusterSpec::new(kubernetes, LOOPBACK);
     let keys = identity::complete(Existing::default(), spec.key_algorithm, jiff::Timestamp::now())?;
     let staging = root.run().join("masters");
     files::remove_tree(&staging)?;

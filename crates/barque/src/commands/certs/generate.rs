@@ -15,7 +15,7 @@ use jiff::Timestamp;
 use serde_json::json;
 
 use crate::context::Context;
-use crate::options::{self, ClusterOptions, HostOptions};
+use crate::options::{ClusterOptions, HostOptions};
 use crate::{cert_dir, this_host, ui};
 
 #[derive(clap::Args)]
@@ -48,7 +48,8 @@ pub fn run(context: &Context, args: &Args) -> Result<()> {
         // The certificates are for another host, so this one's names have no place in them.
         host.aliases.clear();
     }
-    let (spec, now) = (args.cluster.over(options::default_spec(default_kubernetes(), address))?, Timestamp::now());
+    let (spec, now) =
+        (args.cluster.over(barque_core::spec::ClusterSpec::new(default_kubernetes(), address))?, Timestamp::now());
     let keys = identity::complete(cert_dir::existing(&layout)?, spec.key_algorithm, now)?;
 
     let mut leaves = Leaves::new();

@@ -1,0 +1,110 @@
+//! What every agent has, a master's and a worker's alike.
+
+use std::cell::RefCell;
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+
+use anyhow::{Context, Result};
+use barque_artifacts::{Program, Shelf};
+use barque_cluster::api::{Api, Login};
+use barque_core::identity::KeyedCertificate;
+use barque_core::layout::Layout;
+use barque_core::node::{Host, NodeRecord, loopback};
+use barque_core::process::Component;
+use barque_core::report::Report;
+use barque_core::worker::NodeSettings;
+use tokio::sync::watch::Sender;
+
+use crate::health::Health;
+use crate::keeper::Keeper;
+use crate::programs::Programs;
+
+/// What running pods takes from the cluster.
+#[derive(Clone, PartialEq)]
+pub(crate) struct Access {
+    pub settings: NodeSettings,
+    /// The kubelet's.
+    pub credentials: KeyedCertificate,
+    pub is_member: bool,
+}
+
+pub(crate) struct Base {
+    pub layout: Layout,
+    pub node: NodeRecord,
+    /// The barque binary, as it was named when the agent started.
+    pub program: PathBuf,
+    /// Each loop writes its own fields.
+    pub report: Sender<Report>,
+    /// Written by each component's own probe.
+    pub health: Sender<BTreeMap<Component, Health>>,
+    /// Written by a master's node loop, or by a worker's loop.
+    pub access: Sender<Access>,
+    pub programs: Programs,
+    pub keeper: RefCell<Keeper>,
+    problems: RefCell<BTreeMap<&'static str, String>>,
+}
+
+/// Changes a channel's value, and wakes its readers only if that made a difference.
+pub(crate) fn update<T: Clone + PartialEq>(channel: &Sender<T>, change: impl FnOnce(&mut T)) {
+    channel.send_if_modified(|value| {
+        let before = value.clone();
+        change(value);
+        *value != before
+    });
+}
+
+impl Base {
+    pub fn new(layout: Layout, node: NodeRecord, shelf: Shelf, keeper: Keeper, access: Access) -> Result<Self> {
+        Ok(Self {
+            program: std::env::current_exe().context("cannot find barque's own path")?,
+            programs: Programs::new(shelf, Program::of_node(&node, access.settings.network.kube_proxy)),
+            report: Sender::new(Report { barque_version: env!("CARGO_PKG_VERSION").into(), ..Report::default() }),
+            health: Sender::default(),
+            access: Sender::new(access),
+            keeper: RefCell::new(keeper),
+            problems: RefCell::default(),
+            layout,
+            node,
+        })
+    }
+
+    pub fn host(&self) -> &Host {
+        &self.node.host
+    }
+
+    /// Records how a piece of work last went. A failure is logged once, and reported until it ends.
+    pub fn note(&self, topic: &'static str, outcome: Result<()>) {
+        let mut problems = self.problems.borrow_mut();
+        match outcome.map_err(|error| barque_core::causes(error.as_ref())) {
+            Ok(()) if problems.remove(topic).is_some() => tracing::info!("{topic} works again"),
+            Err(problem) if problems.get(topic) != Some(&problem) => {
+                tracing::warn!("{topic}: {problem}");
+                problems.insert(topic, problem);
+            }
+            _ => return,
+        }
+        update(&self.report, |report| {
+            report.problems = problems.iter().map(|(topic, problem)| format!("{topic}: {problem}")).collect()
+        });
+    }
+
+    /// Runs `work` as the kubelet, through the balancer, and again whenever the credentials change.
+    pub async fn as_kubelet(&self, mut work: impl AsyncFnMut(&Api)) -> ! {
+        let mut access = self.access.subscribe();
+        let essentials = |access: &Access| (access.settings.ca.clone(), access.credentials.clone(), access.is_member);
+        loop {
+            let held = essentials(&access.borrow_and_update());
+            let session = async {
+                match Api::direct(&loopback(self.host().ports.balancer).into(), &held.0, &Login::Certificate(&held.1)) {
+                    Ok(api) if held.2 => work(&api).await,
+                    made => self.note("the kubelet's credentials", made.map(drop).map_err(Into::into)),
+                }
+                std::future::pending::<()>().await;
+            };
+            tokio::select! {
+                () = session => {}
+                _ = access.wait_for(|access| essentials(access) != held) => {}
+            }
+        }
+    }
+}

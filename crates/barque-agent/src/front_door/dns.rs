@@ -1,0 +1,61 @@
+//! Keeps CoreDNS's configuration in step with the `kube-dns` ConfigMap, which barque only reads.
+
+use std::collections::BTreeMap;
+
+use anyhow::{Context, Result};
+use barque_cluster::api::Api;
+use barque_core::state::ClusterState;
+use barque_plan::node_settings::config_map_path;
+use barque_plan::nodes::Node;
+use barque_plan::{dns, objects};
+use serde_json::{Value, json};
+
+use crate::agent::Agent;
+
+pub(super) async fn keep(
+    agent: &Agent,
+    api: &Api,
+    state: &ClusterState,
+    nodes: Option<&BTreeMap<String, Node>>,
+) -> Result<()> {
+    if !state.spec.dns.enabled || agent.host().is_local() {
+        return Ok(());
+    }
+    // Ours is read first, so that a write that passes its version check is never from older settings.
+    let current = api.get(&config_map_path("coredns")).await?;
+    let settings = api.get(&config_map_path("kube-dns")).await?.unwrap_or_default();
+    let rendered = dns::corefile(&state.spec, &settings["data"]);
+    agent.note("DNS", rendered.clone().map(drop).context("the ConfigMap kube-dns is not in force"));
+    match (current, rendered) {
+        (None, rendered) => {
+            let corefile = rendered.or_else(|_| dns::corefile(&state.spec, &Value::Null))?;
+            api.create(&objects::config_map("coredns", json!({"Corefile": corefile}))).await?;
+        }
+        (Some(mut map), Ok(corefile)) if map["data"]["Corefile"] != corefile => {
+            map["data"]["Corefile"] = corefile.into();
+            let written = api.replace(&config_map_path("coredns"), &map).await?;
+            nudge_pods(api, &written["metadata"]["resourceVersion"]).await?;
+        }
+        _ => {}
+    }
+    let wanted =
+        nodes.map_or(1, |nodes| nodes.values().filter(|node| node.has_agent).count().clamp(1, dns::REPLICAS)) as u64;
+    if let Some(scale) = api
+        .get(dns::SCALE)
+        .await?
+        .filter(|scale| scale["spec"]["replicas"].as_u64().is_some_and(|replicas| replicas < wanted))
+    {
+        api.merge(dns::SCALE, &json!({"metadata": {"resourceVersion": scale["metadata"]["resourceVersion"]}, "spec": {"replicas": wanted}})).await?;
+    }
+    Ok(())
+}
+
+/// A kubelet refreshes a pod's ConfigMap about once a minute, or at once when the pod changes.
+async fn nudge_pods(api: &Api, version: &Value) -> Result<()> {
+    for pod in api.list(dns::PODS).await? {
+        let path =
+            format!("/api/v1/namespaces/kube-system/pods/{}", pod["metadata"]["name"].as_str().unwrap_or_default());
+        api.merge(&path, &json!({"metadata": {"annotations": {"barque.dev/corefile": version}}})).await?;
+    }
+    Ok(())
+}

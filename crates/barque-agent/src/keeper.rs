@@ -1,0 +1,141 @@
+//! Writes derived files, and puts them back when something else changes them.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::Result;
+use barque_core::layout::Layout;
+use barque_core::process::Component;
+use barque_core::report::{Repair, RepairLog};
+use barque_core::secret::Secret;
+use barque_core::stored::Stored;
+use barque_host::files::{self, Entry};
+use barque_host::twin;
+use barque_plan::files::{self as planned, File, OnDisk, PRIVATE, Past, Step};
+use jiff::Timestamp;
+
+const REPAIRS_KEPT: usize = 20;
+
+/// Foreign content that a component may have read when it started.
+pub(crate) struct Exposure {
+    pub readers: &'static [Component],
+    pub since: Duration,
+}
+
+pub(crate) struct Keeper {
+    layout: Layout,
+    /// What this agent last wrote or accepted at each path; `None` where it expects no file yet.
+    past: BTreeMap<PathBuf, Option<Secret>>,
+    is_new_node: bool,
+    repairs: RepairLog,
+}
+
+/// A record and its spare copy.
+pub(crate) fn twins<T: Stored>(path: &Path, record: &T) -> [File; 2] {
+    let content = Secret::from(twin::content(record));
+    twin::paths(path).map(|path| File::new(path, content.expose(), PRIVATE, &[]))
+}
+
+impl Keeper {
+    pub fn new(layout: &Layout) -> Self {
+        let log = files::read(&layout.repair_log()).ok().flatten();
+        Self {
+            layout: layout.clone(),
+            past: BTreeMap::new(),
+            is_new_node: !layout.repair_log().exists() && !layout.config_dir().exists(),
+            repairs: log.and_then(|bytes| RepairLog::decode(&bytes).ok()).unwrap_or_default(),
+        }
+    }
+
+    pub fn repairs(&self) -> &[Repair] {
+        &self.repairs.0
+    }
+
+    /// These are what an earlier agent would have written, so replacing them is no repair.
+    pub fn remember(&mut self, files: Vec<File>) {
+        let is_expected = |file: &File| !self.is_new_node || file.path.exists();
+        self.past.extend(files.into_iter().filter(is_expected).map(|file| (file.path, Some(file.content))));
+    }
+
+    /// For a file that follows the host's facts: whatever it held before this agent was no fault.
+    pub fn excuse(&mut self, path: &Path) {
+        if !self.past.contains_key(path) {
+            let found = if let Ok(Entry::Regular { content, .. }) = files::observe(path) {
+                String::from_utf8(content).ok()
+            } else {
+                None
+            };
+            self.past.insert(path.into(), found.map(Secret::from));
+        }
+    }
+
+    /// Makes the disk match. One file that cannot be written does not stop the others.
+    pub fn pass<'a>(
+        &mut self,
+        wanted: impl IntoIterator<Item = &'a File>,
+        exposures: &mut Vec<Exposure>,
+    ) -> Result<()> {
+        let outcomes: Vec<Result<()>> = wanted.into_iter().map(|file| self.settle(file, exposures)).collect();
+        let log = self.repairs.encode();
+        if files::read(&self.layout.repair_log()).ok().flatten().as_ref() != Some(&log) {
+            files::write(&self.layout.repair_log(), &log, PRIVATE)?;
+        }
+        outcomes.into_iter().collect()
+    }
+
+    fn settle(&mut self, file: &File, exposures: &mut Vec<Exposure>) -> Result<()> {
+        let entry = files::observe(&file.path)?;
+        let on_disk = match &entry {
+            Entry::Missing => OnDisk::Missing,
+            Entry::Regular { content, mode } => OnDisk::Regular { content, mode: *mode },
+            Entry::Other => OnDisk::Other,
+        };
+        let past = match self.past.get(&file.path) {
+            Some(Some(content)) => Past::Content(content),
+            Some(None) => Past::Nothing,
+            None if self.is_new_node => Past::Nothing,
+            None => Past::Unknown,
+        };
+        let mut repair = None;
+        match planned::step(file, on_disk, past) {
+            Step::Keep => {
+                if !matches!(past, Past::Content(content) if *content == file.content) {
+                    self.past.insert(file.path.clone(), Some(file.content.clone()));
+                }
+                return Ok(());
+            }
+            Step::Write => {}
+            Step::Repair { found, set_aside } => {
+                if set_aside {
+                    exposures.push(Exposure { readers: file.read_at_start_by, since: changed_ago(&file.path) });
+                }
+                let set_aside = match &entry {
+                    _ if !set_aside => None,
+                    Entry::Regular { content, .. } => {
+                        Some(files::set_copy_aside(&file.path, content, &self.layout.set_aside())?)
+                    }
+                    _ => Some(files::move_aside(&file.path, &self.layout.set_aside())?),
+                };
+                repair =
+                    Some(Repair { time: Timestamp::now(), file: file.path.clone(), found: found.into(), set_aside });
+            }
+        }
+        files::write(&file.path, file.content.expose().as_bytes(), file.mode)?;
+        self.past.insert(file.path.clone(), Some(file.content.clone()));
+        if let Some(repair) = repair {
+            tracing::warn!("{repair}");
+            self.repairs.0.push(repair);
+            self.repairs.0.drain(..self.repairs.0.len().saturating_sub(REPAIRS_KEPT));
+        }
+        Ok(())
+    }
+}
+
+/// By the inode's change time, which unlike the modification time `cp -p` cannot carry over.
+fn changed_ago(path: &Path) -> Duration {
+    use std::os::unix::fs::MetadataExt;
+    let changed =
+        std::fs::symlink_metadata(path).ok().and_then(|metadata| Timestamp::from_second(metadata.ctime()).ok());
+    changed.map_or(Duration::MAX, |changed| Timestamp::now().duration_since(changed).unsigned_abs())
+}

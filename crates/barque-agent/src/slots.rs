@@ -1,0 +1,103 @@
+//! A group of supervised processes with their files: the executor of the supervision planners.
+
+use std::collections::BTreeMap;
+use std::time::{Duration, Instant};
+
+use barque_artifacts::Program;
+use barque_core::process::Component;
+use barque_host::logs;
+use barque_plan::files::File;
+use barque_plan::supervise::{Action, Process};
+use tokio::sync::watch::Receiver;
+
+use crate::base::{Base, update};
+use crate::health::Health;
+use crate::programs::Outcomes;
+use crate::supervisor::Slot;
+
+/// How soon a changed file is noticed.
+pub(crate) const TICK: Duration = Duration::from_secs(1);
+
+pub(crate) struct Slots<'a> {
+    base: &'a Base,
+    slots: Vec<Slot>,
+    health: Receiver<BTreeMap<Component, Health>>,
+    programs: Receiver<Outcomes>,
+}
+
+impl<'a> Slots<'a> {
+    pub fn new(base: &'a Base, components: impl IntoIterator<Item = Component>) -> Self {
+        let slots = components.into_iter().map(|component| Slot::new(component, &base.layout)).collect();
+        Self { base, slots, health: base.health.subscribe(), programs: base.programs.subscribe() }
+    }
+
+    /// Returns when there may be something to do.
+    pub async fn changed(&mut self) {
+        let next = self.slots.iter().filter_map(Slot::retry_at).fold(Instant::now() + TICK, Instant::min);
+        tokio::select! {
+            _ = self.health.changed() => {}
+            _ = self.programs.changed() => {}
+            _ = futures_util::future::select_all(self.slots.iter().map(|slot| Box::pin(slot.exited()))) => {}
+            () = tokio::time::sleep_until(next.into()) => {}
+        }
+    }
+
+    pub fn reap(&mut self) {
+        self.slots.iter_mut().for_each(Slot::reap);
+        let rotated = self
+            .slots
+            .iter()
+            .try_for_each(Slot::rotate_log)
+            .and(logs::rotate(&self.base.layout.log("agent"), logs::ROTATE_AT));
+        self.base.note("logs", rotated.map_err(Into::into));
+    }
+
+    /// Puts the files right, and marks any process that may have read a wrong one. False on failure.
+    pub fn render<'f>(&mut self, topic: &'static str, files: impl IntoIterator<Item = &'f File>) -> bool {
+        let (mut keeper, mut exposures, health) =
+            (self.base.keeper.borrow_mut(), Vec::new(), self.base.health.borrow());
+        let outcome = keeper.pass(files, &mut exposures);
+        let is_rendered = outcome.is_ok();
+        for slot in &mut self.slots {
+            let component = slot.component;
+            exposures
+                .iter()
+                .filter(|exposure| exposure.readers.contains(&component))
+                .for_each(|exposure| slot.expose(exposure.since));
+            if is_rendered {
+                slot.prove(health.get(&component));
+            }
+        }
+        self.base.note(topic, outcome);
+        update(&self.base.report, |report| report.repairs = keeper.repairs().to_vec());
+        is_rendered
+    }
+
+    pub fn observe(&self) -> BTreeMap<Component, Process> {
+        let health = self.base.health.borrow();
+        self.slots.iter().map(|slot| (slot.component, slot.observe(health.get(&slot.component)))).collect()
+    }
+
+    pub fn act(&mut self, plan: impl Fn(Component) -> Action, arguments: impl Fn(Component) -> Vec<String>) {
+        let (base, health) = (self.base, self.base.health.borrow());
+        let act = |slot: &mut Slot| {
+            let component = slot.component;
+            let mut waiting = None;
+            match plan(component) {
+                Action::Keep => {}
+                Action::Stop => slot.stop(),
+                Action::Kill => slot.kill(),
+                Action::Wait(reason) => waiting = Some(reason.to_string()),
+                Action::Start => match Program::of(component)
+                    .map_or_else(|| Ok(base.program.clone()), |program| base.programs.path(program))
+                {
+                    Ok(program) => slot.start(&program, &arguments(component)),
+                    Err(reason) => waiting = Some(reason),
+                },
+            }
+            (component.to_string(), slot.report(health.get(&component), waiting))
+        };
+        let reports: Vec<_> = self.slots.iter_mut().map(act).collect();
+        update(&base.report, |report| report.components.extend(reports));
+    }
+}

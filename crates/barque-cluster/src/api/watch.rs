@@ -1,0 +1,111 @@
+//! Following collections as they change.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use http::Method;
+use http_body_util::BodyExt;
+use serde_json::Value;
+use tokio::sync::watch::Sender;
+
+use super::{Api, Error, REQUEST_TIMEOUT};
+
+const LIFETIME: Duration = Duration::from_secs(600);
+const PAUSE: Duration = Duration::from_millis(500);
+
+/// A collection's objects by name, each cut down to what matters. `None` until it has been listed.
+pub type Mirror<T> = Sender<Option<BTreeMap<String, T>>>;
+
+fn name(object: &Value) -> String {
+    object["metadata"]["name"].as_str().unwrap_or_default().into()
+}
+
+fn version(object: &Value) -> Option<String> {
+    object["metadata"]["resourceVersion"].as_str().map(str::to_owned)
+}
+
+impl Api {
+    /// Calls `event` with each line of one watch, and with null once it is open.
+    async fn stream(&self, collection: &str, from: &str, mut event: impl FnMut(Value)) -> Result<(), Error> {
+        let separator = if collection.contains('?') { '&' } else { '?' };
+        let path = format!(
+            "{collection}{separator}watch=true&allowWatchBookmarks=true&resourceVersion={from}&timeoutSeconds={}",
+            LIFETIME.as_secs()
+        );
+        let mut body = self.in_time(self.open(Method::GET, &path, None)).await?;
+        event(Value::Null);
+        let mut pending = Vec::new();
+        while let Ok(Some(frame)) = tokio::time::timeout(LIFETIME + REQUEST_TIMEOUT, body.frame()).await {
+            pending.extend(frame.map_err(|error| self.transport(&error))?.into_data().unwrap_or_default());
+            while let Some(end) = pending.iter().position(|&byte| byte == b'\n') {
+                event(serde_json::from_slice(pending.drain(..=end).as_slice()).unwrap_or_default());
+            }
+        }
+        Ok(())
+    }
+
+    /// Calls `changed` whenever something in a small collection may have changed, for ever.
+    pub async fn watch(&self, collection: &str, changed: impl Fn()) -> ! {
+        loop {
+            // Whoever hears `changed` reads again, and meets any lasting failure there.
+            let _ = self
+                .stream(collection, "0", |event| {
+                    if event["type"] != "BOOKMARK" {
+                        changed()
+                    }
+                })
+                .await;
+            tokio::time::sleep(PAUSE).await;
+        }
+    }
+
+    /// Keeps `mirror` up to date, for ever. It lists once, and again only if the server has lost its place.
+    pub async fn follow<T: PartialEq>(
+        &self,
+        collection: &str,
+        read: impl Fn(&Value) -> Option<T>,
+        mirror: &Mirror<T>,
+    ) -> ! {
+        let mut place = None;
+        loop {
+            if place.is_none()
+                && let Ok(Some(list)) = self.get(collection).await
+            {
+                let objects = list["items"].as_array().into_iter().flatten();
+                mirror.send_replace(Some(objects.filter_map(|object| Some((name(object), read(object)?))).collect()));
+                place = version(&list);
+            }
+            if let Some(from) = place.clone() {
+                let take = |event: Value| {
+                    let object = &event["object"];
+                    match event["type"].as_str() {
+                        None => return,
+                        Some("ERROR" | "BOOKMARK") => {}
+                        Some(kind) => {
+                            let now = read(object).filter(|_| kind != "DELETED");
+                            mirror.send_if_modified(|held| {
+                                held.as_mut().is_some_and(|held| replace(held, name(object), now))
+                            });
+                        }
+                    }
+                    // An error carries no version, which leads to a new list.
+                    place = version(object);
+                };
+                if self.stream(collection, &from, take).await.is_err_and(|error| error.code() == Some(410)) {
+                    place = None;
+                }
+            }
+            tokio::time::sleep(PAUSE).await;
+        }
+    }
+}
+
+/// Whether that changed anything.
+fn replace<T: PartialEq>(held: &mut BTreeMap<String, T>, name: String, now: Option<T>) -> bool {
+    let is_news = held.get(&name) != now.as_ref();
+    match now {
+        Some(now) => held.insert(name, now),
+        None => held.remove(&name),
+    };
+    is_news
+}

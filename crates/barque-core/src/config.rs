@@ -1,0 +1,177 @@
+//! Config files: barque's own and kubeadm's.
+//!
+//! A file is parsed into a tree that remembers lines, checked against a table of its keys, and
+//! turned into a [`Config`]. The same table gives the JSON Schema and the suggestions.
+
+mod kubeadm;
+mod own;
+mod shape;
+#[cfg(test)]
+mod tests;
+mod tree;
+
+use std::net::IpAddr;
+use std::path::PathBuf;
+
+use jiff::SignedDuration;
+pub use own::schema;
+use serde_json::{Value, json};
+use shape::Findings;
+
+use crate::Invalid;
+use crate::extra_args::ExtraArgs;
+use crate::names::{Endpoint, Name};
+use crate::network::Ranges;
+use crate::node::Taint;
+use crate::spec::ClusterSpec;
+use crate::token::{BootstrapToken, CaPin, OpeningKey};
+use crate::version::Version;
+
+pub const LARGEST_FILE: usize = 4 << 20;
+const FINDINGS_SHOWN: usize = 20;
+
+#[derive(Debug, Clone, Default, PartialEq)]
+pub struct HostConfig {
+    pub name: Option<Name>,
+    pub address: Option<IpAddr>,
+    pub api_port: Option<u16>,
+    pub cri_socket: Option<PathBuf>,
+    pub taints: Option<Vec<Taint>>,
+    pub kubelet_args: ExtraArgs,
+    pub ignored_checks: Vec<String>,
+    pub certificate_key: Option<OpeningKey>,
+}
+
+#[derive(Debug, Clone, Default, PartialEq)]
+pub struct TokenConfig {
+    pub token: Option<BootstrapToken>,
+    pub ttl: Option<SignedDuration>,
+    pub description: Option<String>,
+    pub usages: Option<Vec<String>>,
+    pub groups: Option<Vec<String>>,
+}
+
+#[derive(Debug, Clone, Default, PartialEq)]
+pub struct JoinConfig {
+    pub host: HostConfig,
+    pub as_master: bool,
+    pub server: Option<Endpoint>,
+    pub token: Option<BootstrapToken>,
+    pub pins: Vec<CaPin>,
+    pub skip_ca_verification: bool,
+    pub discovery_file: Option<String>,
+    pub tls_bootstrap_token: Option<BootstrapToken>,
+}
+
+#[derive(Debug, Clone, Default, PartialEq)]
+pub struct Config {
+    pub name: Option<Name>,
+    /// The fields of [`ClusterSpec`] that the file sets, each already checked.
+    spec: serde_json::Map<String, Value>,
+    /// From kubeadm's `stable-1.33`.
+    pub series: Option<(u16, u16)>,
+    pub cert_dir: Option<PathBuf>,
+    pub founder: HostConfig,
+    pub tokens: Vec<TokenConfig>,
+    pub join: Option<JoinConfig>,
+    /// Keys that are unknown, misplaced or not honoured, each with its line.
+    pub warnings: Vec<String>,
+}
+
+/// A value that the table has checked already.
+fn parsed<T: std::str::FromStr>(value: &Value) -> Option<T> {
+    value.as_str()?.parse().ok()
+}
+
+impl Config {
+    /// `file` is used in messages only.
+    pub fn parse(file: &str, bytes: &[u8]) -> Result<Self, Invalid> {
+        if bytes.len() > LARGEST_FILE {
+            return Err(Invalid(format!(
+                "{file} is larger than 4 MiB, which no config is. Check that this is the right file"
+            )));
+        }
+        let text = tree::decode(bytes).map_err(|reason| Invalid(format!("{file}: {reason}")))?;
+        let mut findings = Findings::default();
+        let config = match tree::parse(&text) {
+            Ok(documents) if documents.is_empty() => {
+                return Err(Invalid(format!(
+                    "{file} holds no settings. `barque config show` prints a file to start from"
+                )));
+            }
+            Ok(documents) if documents.iter().any(|document| own::is_ours(document)) => {
+                own::read(&documents, &mut findings)
+            }
+            Ok(documents) => kubeadm::read(&documents, &mut findings),
+            Err((line, reason)) => {
+                findings.errors.push((line, reason));
+                Self::default()
+            }
+        };
+        let render = |found: &[(usize, String)]| -> Vec<String> {
+            let more =
+                (found.len() > FINDINGS_SHOWN).then(|| format!("{file}: and {} more", found.len() - FINDINGS_SHOWN));
+            found
+                .iter()
+                .take(FINDINGS_SHOWN)
+                .map(|(line, reason)| format!("{file}:{line}: {reason}{}", excerpt(&text, *line)))
+                .chain(more)
+                .collect()
+        };
+        if !findings.errors.is_empty() {
+            return Err(Invalid(render(&findings.errors).join("\n")));
+        }
+        Ok(Self { warnings: render(&findings.warnings), ..config })
+    }
+
+    pub fn version(&self) -> Option<Version> {
+        self.spec.get("version").and_then(parsed)
+    }
+
+    /// The service ranges or else the pod ranges, which tell the cluster's IP families.
+    pub fn ranges(&self) -> Option<Ranges> {
+        let network = self.spec.get("network")?;
+        parsed(&network["services"]).or_else(|| parsed(&network["pods"]))
+    }
+
+    /// `base`, with whatever the file sets.
+    pub fn over(&self, base: &ClusterSpec) -> Result<ClusterSpec, Invalid> {
+        let mut merged = json!(base);
+        crate::merge(&mut merged, &Value::Object(self.spec.clone()));
+        serde_json::from_value(merged).map_err(|error| Invalid(error.to_string()))
+    }
+}
+
+/// The line itself, unless it may hold a secret.
+fn excerpt(text: &str, number: usize) -> String {
+    let line = text.lines().nth(number.saturating_sub(1)).unwrap_or_default().trim_end();
+    let is_key_like = |word: &str| word.len() >= 12 && word.bytes().any(|byte| byte.is_ascii_digit());
+    let may_be_secret =
+        ["token:", "token\"", "key:", "key\""].iter().any(|word| line.to_ascii_lowercase().contains(word))
+            || line.split(|character: char| !character.is_ascii_alphanumeric()).any(is_key_like);
+    if may_be_secret || line.is_empty() || line.len() > 160 {
+        String::new()
+    } else {
+        format!("\n  {number} | {}", line.replace(char::is_control, " "))
+    }
+}
+
+/// As kubeadm writes them (`24h0m0s`, `0`), and days too (`30d`).
+pub fn duration(text: &str) -> Result<SignedDuration, Invalid> {
+    let span = if text == "0" { Ok(jiff::Span::new()) } else { text.parse::<jiff::Span>() };
+    let length = span.and_then(|span| span.to_duration(jiff::SpanRelativeTo::days_are_24_hours())).ok();
+    let century = SignedDuration::from_hours(100 * 365 * 24);
+    length
+        .filter(|length| !length.is_negative() && *length <= century)
+        .ok_or_else(|| Invalid("write a length of time such as 30m, 24h or 90d, of at most 100 years".into()))
+}
+
+/// With or without `unix://`.
+pub fn socket_path(text: &str) -> Result<PathBuf, Invalid> {
+    let path = PathBuf::from(text.trim().strip_prefix("unix://").unwrap_or(text.trim()));
+    if path.is_absolute() {
+        Ok(path)
+    } else {
+        Err(Invalid(format!("{text:?} is not a socket such as unix:///run/containerd/containerd.sock")))
+    }
+}

@@ -1,0 +1,118 @@
+//! barque's own file: one `Cluster`.
+
+use std::rc::Rc;
+
+use serde_json::Value;
+
+use super::shape::Shape::{Args, Fields, Flag, List, OneOf, Passthrough, Refused, Text};
+use super::shape::{Field, Findings, Reader, Shape, image_name, normal};
+use super::tree::Node;
+use super::{Config, parsed};
+use crate::certs::KeyAlgorithm;
+use crate::names::{Endpoint, Name, San};
+use crate::network::Ranges;
+use crate::process::Component::{self, ApiServer, ControllerManager, Etcd, KubeProxy, Kubelet, Scheduler};
+use crate::version::Version;
+
+/// The fields of the components' own files that the agent decides, each with its usual value.
+pub(super) const HOST_FIELDS: [(Component, &str, &str); 9] = [
+    (Kubelet, "containerRuntimeEndpoint", ""),
+    (Kubelet, "healthzBindAddress", "127.0.0.1"),
+    (Kubelet, "healthzPort", "10248"),
+    (Kubelet, "rotateCertificates", "true"),
+    (Kubelet, "serverTLSBootstrap", "true"),
+    (Kubelet, "tlsCertFile", ""),
+    (Kubelet, "tlsPrivateKeyFile", ""),
+    (KubeProxy, "healthzBindAddress", "0.0.0.0:10256"),
+    (KubeProxy, "hostnameOverride", ""),
+];
+
+const NOT_YET: Shape = Refused("this release does not support it; leave it out");
+const FLAGS: &str = "Further flags, as a map or as a list of name and value";
+
+const NETWORK: &[Field] = &[
+    Field("pods", Text(normal::<Ranges>), "The pods' address range; for dual-stack, two with a comma between"),
+    Field("services", Text(normal::<Ranges>), "The services' address range; for dual-stack, two with a comma between"),
+    Field("dnsDomain", Text(normal::<Name>), "The services' DNS domain"),
+    Field("cni", OneOf(&["builtin", "none"]), "With none, you install the pod network yourself"),
+    Field("kubeProxy", Flag, "With false, you install something else to route Services"),
+];
+
+const SPEC: &[Field] = &[
+    Field("version", Text(normal::<Version>), "The version of Kubernetes"),
+    Field("endpoint", Text(normal::<Endpoint>), "A name or address that leads to all masters, as HOST[:PORT]"),
+    Field("network", Fields(NETWORK), "Address ranges, and what carries the traffic"),
+    Field("keyAlgorithm", Text(normal::<KeyAlgorithm>), "ECDSA-P256, ECDSA-P384, RSA-2048, RSA-3072 or RSA-4096"),
+    Field("imageRepository", Text(image_name), "Where the pause, CoreDNS and kube-proxy images come from"),
+    Field(
+        "dns",
+        Fields(&[
+            Field("enabled", Flag, "Whether barque runs CoreDNS"),
+            Field("image", Text(image_name), "CoreDNS's image"),
+        ]),
+        "The cluster's DNS",
+    ),
+    Field(
+        "apiServer",
+        Fields(&[
+            Field("certSANs", List(&Text(normal::<San>)), "Further names for every API certificate"),
+            Field("extraArgs", Args(ApiServer), FLAGS),
+        ]),
+        "kube-apiserver",
+    ),
+    Field(
+        "controllerManager",
+        Fields(&[Field("extraArgs", Args(ControllerManager), FLAGS)]),
+        "kube-controller-manager",
+    ),
+    Field("etcd", Fields(&[Field("extraArgs", Args(Etcd), FLAGS)]), "etcd"),
+    Field("scheduler", Passthrough(Scheduler), "Any field of KubeSchedulerConfiguration, and extraArgs"),
+    Field("kubelet", Passthrough(Kubelet), "Any field of KubeletConfiguration, and extraArgs"),
+    Field("kubeProxy", Passthrough(KubeProxy), "Any field of KubeProxyConfiguration, and extraArgs"),
+    Field("backup", NOT_YET, ""),
+    Field("files", NOT_YET, ""),
+    Field("manifests", NOT_YET, ""),
+    Field("masters", NOT_YET, ""),
+    Field("registries", NOT_YET, ""),
+    Field("ssh", NOT_YET, ""),
+    Field("workers", NOT_YET, ""),
+];
+
+const CLUSTER: &[Field] = &[
+    Field("apiVersion", OneOf(&["barque.dev/v1"]), "The version of this format"),
+    Field("kind", OneOf(&["Cluster"]), "The kind of document"),
+    Field(
+        "metadata",
+        Fields(&[Field("name", Text(normal::<Name>), "The cluster's name")]),
+        "What the cluster is called",
+    ),
+    Field("spec", Fields(SPEC), "The settings; every one has a default"),
+];
+
+pub fn schema() -> Value {
+    let mut schema = Fields(CLUSTER).schema();
+    schema["$schema"] = "https://json-schema.org/draft/2020-12/schema".into();
+    schema["title"] = "barque Cluster".into();
+    schema
+}
+
+pub(super) fn is_ours(document: &Node) -> bool {
+    let text = |key| document.get(key).and_then(Node::text).unwrap_or_default();
+    text("apiVersion").starts_with("barque.dev")
+        || (text("apiVersion").is_empty() && (text("kind") == "Cluster" || document.get("spec").is_some()))
+}
+
+pub(super) fn read(documents: &[Rc<Node>], findings: &mut Findings) -> Config {
+    if let Some(second) = documents.get(1) {
+        findings.errors.push((second.line, "barque's file has one document. A component's settings go under spec.kubelet, spec.kubeProxy or spec.scheduler".into()));
+        return Config::default();
+    }
+    let read = Reader { findings, is_strict: true, documents: CLUSTER }
+        .read(&documents[0], &Fields(CLUSTER), "")
+        .unwrap_or_default();
+    Config {
+        name: parsed(&read["metadata"]["name"]),
+        spec: read["spec"].as_object().cloned().unwrap_or_default(),
+        ..Config::default()
+    }
+}

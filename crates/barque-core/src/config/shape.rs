@@ -1,0 +1,324 @@
+//! Tables of the keys that a document may have, and the reader that checks a tree against one.
+
+use std::collections::HashSet;
+use std::fmt::Display;
+use std::str::FromStr;
+
+use serde_json::{Map, Value, json};
+
+use super::tree::{Entry, Kind, Node};
+use crate::Invalid;
+use crate::extra_args::Arg;
+use crate::process::Component;
+
+/// Maps whose values Kubernetes wants as strings, though people write `cpu: 1`.
+const STRING_MAPS: [&str; 7] = [
+    "evictionHard",
+    "evictionMinimumReclaim",
+    "evictionSoft",
+    "evictionSoftGracePeriod",
+    "kubeReserved",
+    "qosReserved",
+    "systemReserved",
+];
+
+pub(super) enum Shape {
+    /// Checks a scalar's text, and gives its normal spelling.
+    Text(fn(&str) -> Result<String, Invalid>),
+    OneOf(&'static [&'static str]),
+    Flag,
+    List(&'static Shape),
+    Args(Component),
+    Fields(&'static [Field]),
+    /// A component's own configuration, whose fields barque does not know.
+    Passthrough(Component),
+    /// Not honoured, for this reason. Any value but the usual one gets a warning.
+    Ignored {
+        why: &'static str,
+        usual: &'static str,
+    },
+    /// Not honoured, and too important for a mere warning.
+    Refused(&'static str),
+}
+
+/// A key, its shape, and what it is for.
+pub(super) struct Field(pub &'static str, pub Shape, pub &'static str);
+
+pub(super) const ANY_TEXT: Shape = Shape::Text(|text| Ok(text.into()));
+
+pub(super) fn normal<T: FromStr<Err = Invalid> + Display>(text: &str) -> Result<String, Invalid> {
+    text.parse::<T>().map(|value| value.to_string())
+}
+
+pub(super) fn image_name(text: &str) -> Result<String, Invalid> {
+    let is_allowed = |byte: u8| byte.is_ascii_alphanumeric() || b"._-/:@[]".contains(&byte);
+    if text.bytes().all(is_allowed) && !text.contains("://") {
+        Ok(text.trim_end_matches('/').into())
+    } else {
+        Err(Invalid(format!("{text:?} is not a name such as registry.example/kubernetes; leave out any scheme")))
+    }
+}
+
+/// Each with its line.
+#[derive(Default)]
+pub(super) struct Findings {
+    pub errors: Vec<(usize, String)>,
+    pub warnings: Vec<(usize, String)>,
+}
+
+pub(super) struct Reader<'a> {
+    pub findings: &'a mut Findings,
+    /// Whether an unknown or repeated key is an error. To kubeadm it is a warning.
+    pub is_strict: bool,
+    /// Every kind of document in this format, for saying where a misplaced key belongs.
+    pub documents: &'static [Field],
+}
+
+fn joined(path: &str, key: &str) -> String {
+    if path.is_empty() { key.into() } else { format!("{path}.{key}") }
+}
+
+fn boolean(text: &str) -> Option<bool> {
+    match text.to_ascii_lowercase().as_str() {
+        "true" | "yes" | "on" => Some(true),
+        "false" | "no" | "off" => Some(false),
+        _ => None,
+    }
+}
+
+fn is_empty(node: &Node) -> bool {
+    match &node.kind {
+        Kind::Null => true,
+        Kind::Scalar { text, .. } => text.is_empty(),
+        Kind::List(items) => items.is_empty(),
+        Kind::Map(entries) => entries.is_empty(),
+    }
+}
+
+impl Reader<'_> {
+    fn error(&mut self, line: usize, path: &str, reason: impl Display) -> Option<Value> {
+        self.findings
+            .errors
+            .push((line, if path.is_empty() { reason.to_string() } else { format!("{path}: {reason}") }));
+        None
+    }
+
+    fn complain(&mut self, line: usize, text: String) {
+        if self.is_strict { &mut self.findings.errors } else { &mut self.findings.warnings }.push((line, text));
+    }
+
+    /// The node in normal form. `None` if it is absent, empty or wrong.
+    pub fn read(&mut self, node: &Node, shape: &Shape, path: &str) -> Option<Value> {
+        match (shape, &node.kind) {
+            (_, Kind::Null) => None,
+            (Shape::Ignored { .. } | Shape::Refused(_), _) if is_empty(node) => None,
+            (Shape::Ignored { usual, .. }, _) if node.text() == Some(usual) => None,
+            (Shape::Ignored { why, .. }, _) => {
+                self.findings.warnings.push((node.line, format!("{path} has no effect: {why}")));
+                None
+            }
+            (Shape::Refused(why), _) => self.error(node.line, path, why),
+            (Shape::Text(_) | Shape::OneOf(_), Kind::Scalar { text, .. }) if text.trim().is_empty() => None,
+            (Shape::Text(check), Kind::Scalar { text, .. }) => {
+                check(text.trim()).map_or_else(|reason| self.error(node.line, path, reason), |text| Some(text.into()))
+            }
+            (Shape::OneOf(choices), Kind::Scalar { text, .. }) => match choices
+                .iter()
+                .find(|choice| choice.eq_ignore_ascii_case(text.trim()))
+            {
+                Some(choice) => Some((*choice).into()),
+                None => self.error(node.line, path, format_args!("{text:?} is not one of {}", crate::list(*choices))),
+            },
+            (Shape::Text(_) | Shape::OneOf(_), _) => {
+                self.error(node.line, path, "expected one value; put it in quotes if it starts with [ or {")
+            }
+            (Shape::Flag, _) => node
+                .text()
+                .and_then(boolean)
+                .map(Value::from)
+                .or_else(|| self.error(node.line, path, "expected true or false")),
+            (Shape::List(item), Kind::List(items)) => {
+                Some(items.iter().filter_map(|node| self.read(node, item, path)).collect())
+            }
+            (Shape::List(_), _) => self.error(node.line, path, "expected a list, such as [a, b]"),
+            (Shape::Args(component), _) => self.args(node, *component, path),
+            (Shape::Fields(fields), Kind::Map(entries)) => Some(self.fields(entries, fields, path).into()),
+            (Shape::Passthrough(component), Kind::Map(entries)) => {
+                Some(self.passthrough(entries, *component, path).into())
+            }
+            (Shape::Fields(_) | Shape::Passthrough(_), _) => {
+                self.error(node.line, path, "expected keys and values, indented below it")
+            }
+        }
+    }
+
+    fn note_repeats(&mut self, entries: &[Entry], path: &str) {
+        let mut seen = HashSet::new();
+        for entry in entries.iter().filter(|entry| !seen.insert(&entry.key)) {
+            self.complain(entry.line, format!("{} is given twice", joined(path, &entry.key)));
+        }
+    }
+
+    fn fields(&mut self, entries: &[Entry], fields: &[Field], path: &str) -> Map<String, Value> {
+        self.note_repeats(entries, path);
+        let mut read = Map::new();
+        for entry in entries {
+            match fields.iter().find(|field| field.0 == entry.key) {
+                Some(field) => read.extend(
+                    self.read(&entry.value, &field.1, &joined(path, field.0)).map(|value| (entry.key.clone(), value)),
+                ),
+                None => self.unknown(entry, fields, path),
+            }
+        }
+        read
+    }
+
+    fn unknown(&mut self, entry: &Entry, fields: &[Field], path: &str) {
+        let key: String = entry.key.chars().take(64).collect();
+        // Suggestions cost time, and nobody reads the thousandth.
+        let advice = if self.findings.errors.len() + self.findings.warnings.len() < 100 {
+            self.advice(&key, fields)
+        } else {
+            String::new()
+        };
+        let consequence = if self.is_strict { "" } else { " and has no effect" };
+        self.complain(entry.line, format!("{} is not a known key{consequence}. {advice}", joined(path, &key)));
+    }
+
+    fn advice(&self, key: &str, fields: &[Field]) -> String {
+        let likeness =
+            |field: &Field| strsim::normalized_damerau_levenshtein(&field.0.to_lowercase(), &key.to_lowercase());
+        let nearest =
+            fields.iter().map(|field| (field.0, likeness(field))).max_by(|one, other| one.1.total_cmp(&other.1));
+        let mut homes = Vec::new();
+        find(self.documents, key, "", &mut homes);
+        match nearest {
+            Some((name, likeness)) if likeness > 0.99 || (likeness >= 0.6 && homes.is_empty()) => {
+                format!("Did you mean {name}?")
+            }
+            _ if !homes.is_empty() => format!("It belongs at {}", homes.join(" or ")),
+            _ => format!(
+                "The keys here are {}",
+                crate::list(fields.iter().filter(|field| !matches!(field.1, Shape::Refused(_))).map(|field| field.0))
+            ),
+        }
+    }
+
+    /// A map, or a list of `name` and `value` in which a name may repeat.
+    fn args(&mut self, node: &Node, component: Component, path: &str) -> Option<Value> {
+        let pairs: Vec<(usize, Option<&str>, Option<&Node>)> = match &node.kind {
+            Kind::Map(entries) => {
+                self.note_repeats(entries, path);
+                entries.iter().map(|entry| (entry.line, Some(entry.key.as_str()), Some(&*entry.value))).collect()
+            }
+            Kind::List(items) => {
+                items.iter().map(|item| (item.line, item.get("name").and_then(Node::text), item.get("value"))).collect()
+            }
+            _ => vec![(node.line, None, None)],
+        };
+        let arg = |(line, name, value): (usize, Option<&str>, Option<&Node>)| {
+            let value = value.and_then(|value| if matches!(value.kind, Kind::Null) { Some("") } else { value.text() });
+            match name.zip(value).map(|(name, value)| Arg::new(component, name, value)) {
+                Some(Ok(arg)) => Some(json!(arg)),
+                Some(Err(reason)) => self.error(line, path, reason),
+                None => self.error(
+                    line,
+                    path,
+                    "write each flag as `name: value`, or as a list item with the keys name and value",
+                ),
+            }
+        };
+        Some(pairs.into_iter().filter_map(arg).collect())
+    }
+
+    fn passthrough(&mut self, entries: &[Entry], component: Component, path: &str) -> Map<String, Value> {
+        self.note_repeats(entries, path);
+        let mut read = Map::new();
+        for entry in entries.iter().filter(|entry| !["apiVersion", "kind"].contains(&entry.key.as_str())) {
+            let value = match entry.key.as_str() {
+                "extraArgs" => self.read(&entry.value, &Shape::Args(component), &joined(path, "extraArgs")),
+                key => plain(&entry.value, STRING_MAPS.contains(&key)),
+            };
+            let is_overruled = |&(owner, key, usual): &(Component, &str, &str)| {
+                owner == component && key == entry.key && entry.value.text() != Some(usual)
+            };
+            if super::own::HOST_FIELDS.iter().any(is_overruled) && !is_empty(&entry.value) {
+                self.findings.warnings.push((
+                    entry.line,
+                    format!(
+                        "{} has no effect on barque's nodes, where the agent sets it for each host",
+                        joined(path, &entry.key)
+                    ),
+                ));
+            }
+            read.extend(value.map(|value| (entry.key.clone(), value)));
+        }
+        read
+    }
+}
+
+/// Every path at which `key` is known.
+fn find(fields: &[Field], key: &str, path: &str, homes: &mut Vec<String>) {
+    for Field(name, shape, _) in fields {
+        if name.eq_ignore_ascii_case(key) && !matches!(shape, Shape::Refused(_) | Shape::Ignored { .. }) {
+            homes.push(joined(path, name));
+        }
+        if let Shape::Fields(inner) = shape {
+            find(inner, key, &joined(path, name), homes);
+        }
+    }
+}
+
+/// JSON as kubeadm's YAML 1.1 would give it, but without nulls, which the API server would drop.
+fn plain(node: &Node, as_text: bool) -> Option<Value> {
+    Some(match &node.kind {
+        Kind::Null => return None,
+        Kind::Scalar { text, is_plain: true } if !as_text => {
+            let octal = || i64::from_str_radix(text.strip_prefix('0')?.trim_start_matches('o'), 8).ok();
+            let fraction = || text.parse::<f64>().ok().filter(|number| number.is_finite());
+            let whole = octal().or_else(|| text.parse().ok()).or_else(|| {
+                fraction().filter(|number| number.fract() == 0.0 && number.abs() < 1e15).map(|number| number as i64)
+            });
+            boolean(text)
+                .map(Value::from)
+                .or(whole.map(Value::from))
+                .or_else(|| fraction().map(Value::from))
+                .unwrap_or_else(|| text.as_str().into())
+        }
+        Kind::Scalar { text, .. } => text.as_str().into(),
+        Kind::List(items) => items.iter().filter_map(|item| plain(item, as_text)).collect(),
+        Kind::Map(entries) => {
+            entries.iter().filter_map(|entry| Some((entry.key.clone(), plain(&entry.value, as_text)?))).collect()
+        }
+    })
+}
+
+impl Shape {
+    pub fn schema(&self) -> Value {
+        let scalar = json!({"type": ["string", "number", "boolean", "null"]});
+        match self {
+            Self::Text(_) => json!({"type": "string"}),
+            Self::OneOf(choices) => json!({"enum": choices}),
+            Self::Flag => json!({"type": "boolean"}),
+            Self::List(item) => json!({"type": "array", "items": item.schema()}),
+            Self::Args(_) => {
+                let item = json!({"type": "object", "required": ["name", "value"], "properties": {"name": {"type": "string"}, "value": scalar}});
+                json!({"oneOf": [{"type": "object", "additionalProperties": scalar}, {"type": "array", "items": item}, {"type": "null"}]})
+            }
+            Self::Passthrough(component) => {
+                json!({"type": "object", "properties": {"extraArgs": Self::Args(*component).schema()}})
+            }
+            Self::Fields(fields) => {
+                let property = |Field(name, shape, purpose): &Field| {
+                    let mut schema = shape.schema();
+                    schema["description"] = (*purpose).into();
+                    (*name, schema)
+                };
+                let properties: Value =
+                    fields.iter().filter(|field| !matches!(field.1, Self::Refused(_))).map(property).collect();
+                json!({"type": "object", "additionalProperties": false, "properties": properties})
+            }
+            Self::Ignored { .. } | Self::Refused(_) => json!({}),
+        }
+    }
+}

@@ -1,0 +1,189 @@
+use proptest::prelude::*;
+
+use super::*;
+use crate::spec::Cni;
+
+const OWN: &str = "apiVersion: barque.dev/v1
+kind: Cluster
+metadata: {name: Prod}
+spec:
+  version: v1.33.4
+  endpoint: api.example
+  network: {pods: 10.8.0.0/16, cni: none, kubeProxy: false}
+  apiServer:
+    certSANs: [no, '*.Corp.example']
+    extraArgs: {--v: 010, audit-log-path: $(id) x}
+  kubelet: {qosReserved: {memory: 50%}, systemReserved: {cpu: 1}, maxPods: 50, extraArgs: null}
+";
+
+const KUBEADM: &str = "kind: KubeletConfiguration
+apiVersion: kubelet.config.k8s.io/v1beta1
+failSwapOn: no
+---
+apiVersion: kubeadm.k8s.io/v1beta4
+kind: JoinConfiguration
+controlPlane:
+nodeRegistration: {taints: [], criSocket: /run/crio/crio.sock}
+discovery:
+  bootstrapToken: {token: abcdef.0123456789abcdef, apiServerEndpoint: '[fd00::1]:8443', unsafeSkipCAVerification: true}
+---
+apiVersion: kubeadm.k8s.io/v1beta3
+kind: ClusterConfiguration
+kubernetesVersion: stable-1.33
+controlPlaneEndpoint: API.example
+apiServer:
+  certSANs: ['*.Corp.example']
+  extraArgs: [{name: a, value: '1'}, {name: a, value: 2}]
+scheduler: {extraArgs: }
+dns: {imageTag: v1.11.0}
+---
+apiVersion: kubeadm.k8s.io/v1beta4
+kind: InitConfiguration
+bootstrapTokens: [{ttl: 0s}]
+localAPIEndpoint: {advertiseAddress: 0.0.0.0, bindPort: 8443}
+nodeRegistration: {taints: null}
+skipPhases: [addon/kube-proxy]
+---
+";
+
+fn read(text: &str) -> Config {
+    Config::parse("f.yaml", text.as_bytes()).unwrap()
+}
+
+fn refusal(text: &str) -> String {
+    Config::parse("f.yaml", text.as_bytes()).unwrap_err().0
+}
+
+fn spec(config: &Config) -> ClusterSpec {
+    config.over(&ClusterSpec::new(Version::new(1, 34, 3), [10, 0, 0, 1].into())).unwrap()
+}
+
+#[test]
+fn our_file_keeps_text_as_text() {
+    let (config, spec) = (read(OWN), spec(&read(OWN)));
+    assert_eq!(
+        (config.name.unwrap().as_str(), spec.version, spec.network.cni),
+        ("prod", Version::new(1, 33, 4), Cni::None)
+    );
+    assert_eq!(crate::list(&spec.api_server.cert_sans), "*.corp.example, no");
+    assert_eq!(
+        json!(spec.api_server.extra_args),
+        json!([{"name": "v", "value": "010"}, {"name": "audit-log-path", "value": "$(id) x"}])
+    );
+    assert_eq!(
+        json!(spec.kubelet),
+        json!({"qosReserved": {"memory": "50%"}, "systemReserved": {"cpu": "1"}, "maxPods": 50})
+    );
+}
+
+#[test]
+fn every_field_of_the_spec_can_be_written_in_our_file() {
+    let mut full = spec(&read(OWN));
+    full.dns.image = Some("example/dns:1".into());
+    (full.etcd.extra_args, full.controller_manager.extra_args) =
+        (full.api_server.extra_args.clone(), full.api_server.extra_args.clone());
+    (full.scheduler, full.kube_proxy) = (full.kubelet.clone(), full.kubelet.clone());
+    let document = json!({"apiVersion": "barque.dev/v1", "kind": "Cluster", "spec": full});
+    assert_eq!(spec(&read(&crate::yaml::to_string(&document))), full);
+    assert_eq!(spec(&read(&format!("{document:#}").replace("  ", "\t"))), full);
+    let keys = |object: &Value| object.as_object().unwrap().keys().cloned().collect::<Vec<_>>();
+    assert_eq!(keys(&schema()["properties"]["spec"]["properties"]), keys(&document["spec"]));
+}
+
+#[test]
+fn kubeadms_forms_are_read() {
+    let (config, spec) = (read(KUBEADM), spec(&read(KUBEADM)));
+    assert_eq!((config.warnings.len(), config.version(), config.series), (0, None, Some((1, 33))));
+    assert_eq!(spec.endpoint.unwrap().to_string(), "api.example:6443");
+    assert_eq!(json!(spec.api_server.extra_args), json!([{"name": "a", "value": "1"}, {"name": "a", "value": "2"}]));
+    assert_eq!((json!(spec.kubelet), spec.network.kube_proxy), (json!({"failSwapOn": false}), false));
+    assert_eq!(spec.dns.image.unwrap(), "registry.k8s.io/coredns/coredns:v1.11.0");
+    assert_eq!((config.founder.api_port, config.founder.taints), (Some(8443), None));
+    assert_eq!(config.tokens, [TokenConfig { ttl: Some(SignedDuration::ZERO), ..TokenConfig::default() }]);
+    let join = config.join.unwrap();
+    assert_eq!(
+        (join.as_master, join.host.taints, join.host.cri_socket),
+        (false, Some(Vec::new()), Some("/run/crio/crio.sock".into()))
+    );
+    assert_eq!(join.server.unwrap().to_string(), "[fd00::1]:8443");
+    assert!(read(&KUBEADM.replace("controlPlane:\n", "controlPlane: {}\n")).join.unwrap().as_master);
+}
+
+#[test]
+fn files_are_read_as_people_save_them() {
+    for text in [OWN, KUBEADM] {
+        let windows = format!("\u{feff}# saved\r\n{}", text.replace('\n', "  \r\n").trim_end());
+        let utf16: Vec<u8> = windows.encode_utf16().flat_map(u16::to_le_bytes).collect();
+        assert_eq!(read(&windows), read(text));
+        assert_eq!(Config::parse("f.yaml", &utf16).unwrap(), read(text));
+    }
+    let merged = read("spec:\n  etcd: &flags {extraArgs: {a: b}}\n  apiServer: {<<: *flags, certSANs: [x]}");
+    assert!(spec(&merged).api_server.extra_args.has("a"));
+}
+
+#[test]
+fn errors_show_the_line_and_the_right_key() {
+    assert_eq!(
+        refusal(&OWN.replace("  endpoint:", "  endpiont:")),
+        "f.yaml:6: spec.endpiont is not a known key. Did you mean endpoint?\n  6 |   endpiont: api.example"
+    );
+    for (text, expected) in [
+        (OWN.replace("  endpoint:", "  certSANs:"), "It belongs at spec.apiServer.certSANs"),
+        (OWN.replace("v1.33.4", "1.30"), "f.yaml:5: spec.version: \"1.30\" is not a full version"),
+        (OWN.replace("--v", "client-ca-file"), "barque sets kube-apiserver's --client-ca-file itself"),
+        (format!("{OWN}  version: 1.34.3"), "f.yaml:12: spec.version is given twice"),
+        (OWN.replace("  network", "\tnetwork"), "f.yaml:7: this is not valid YAML"),
+        (KUBEADM.replace("v1beta3", "v1beta2"), "kubeadm config migrate"),
+        (KUBEADM.replace("dns:", "etcd: {external: {endpoints: [a]}}\ndns:"), "cannot use an external one"),
+        (KUBEADM.replace("taints: null", "taints: [{key: a}]"), "needs a key and an effect"),
+        ("# nothing\n".into(), "holds no settings"),
+    ] {
+        assert!(refusal(&text).contains(expected), "{}", refusal(&text));
+    }
+    assert!(!refusal(&KUBEADM.replace("0123456789abcdef", "0123456789abcde")).contains("0123456789"));
+}
+
+#[test]
+fn kubeadms_stray_and_unhonoured_keys_are_warned_of() {
+    let warnings = read(&KUBEADM.replace("dns:", "podSubnet: 10.8.0.0/16\nfeatureGates: {A: true}\ndns:")).warnings;
+    assert!(
+        warnings[0].starts_with("f.yaml:20: ")
+            && warnings[0].contains("It belongs at ClusterConfiguration.networking.podSubnet"),
+        "{warnings:?}"
+    );
+    assert!(warnings[1].contains("featureGates has no effect"));
+}
+
+#[test]
+fn runaway_input_is_refused() {
+    let laughs: String =
+        (1..30).map(|level| format!("a{level}: &a{level} [*a{0}, *a{0}, *a{0}]\n", level - 1)).collect();
+    assert!(refusal(&format!("a0: &a0 x\n{laughs}")).contains("aliases"));
+    let tower: String = (1..200).map(|level| format!("a{level}: &a{level} [*a{}]\n", level - 1)).collect();
+    assert!(refusal(&format!("a0: &a0 x\n{tower}")).contains("nested more than 64"));
+    assert!(refusal(&"[".repeat(1 << 20)).starts_with("f.yaml:1: "));
+    assert!(refusal(&"- ".repeat(1 << 20)).contains("nested"));
+    assert!(refusal(&" ".repeat(LARGEST_FILE + 1)).contains("larger than 4 MiB"));
+}
+
+#[test]
+fn durations_take_kubeadms_forms() {
+    for (text, seconds) in [("0", 0), ("24h0m0s", 86_400), ("90m", 5400), ("2d", 172_800), ("1.5h", 5400)] {
+        assert_eq!(duration(text).unwrap().as_secs(), seconds);
+    }
+    for text in ["", "5", "-1h", "1y", "9999999h"] {
+        assert!(duration(text).is_err(), "{text}");
+    }
+}
+
+proptest! {
+    #[test]
+    fn whatever_is_accepted_gives_a_spec(ours: bool, at: prop::sample::Index, cut in 0..12usize, insert in r##"[a-z0-9:{}\[\],&*'"#\n -]{0,6}"##) {
+        let mut text = if ours { OWN } else { KUBEADM }.to_owned();
+        let at = at.index(text.len() - cut);
+        text.replace_range(at..at + cut, &insert);
+        if let Ok(config) = Config::parse("f.yaml", text.as_bytes()) {
+            spec(&config);
+        }
+    }
+}

@@ -1,0 +1,163 @@
+//! YAML or JSON as a tree that keeps each value's line and exact text, so that `1.30` stays `1.30`.
+
+use std::collections::HashMap;
+use std::rc::Rc;
+
+use granit_parser::{Event, Parser, ScalarStyle, ScanError};
+
+const DEEPEST: usize = 64;
+/// Counted with every alias expanded: a value weighs its length plus [`NODE_WEIGHT`].
+const HEAVIEST: usize = 16 << 20;
+const NODE_WEIGHT: usize = 64;
+
+#[derive(Debug)]
+pub(super) struct Node {
+    pub line: usize,
+    pub kind: Kind,
+    weight: usize,
+    depth: usize,
+}
+
+#[derive(Debug, Clone)]
+pub(super) struct Entry {
+    pub key: String,
+    pub line: usize,
+    pub value: Rc<Node>,
+}
+
+#[derive(Debug)]
+pub(super) enum Kind {
+    Null,
+    /// Only a plain scalar can be a number or a boolean.
+    Scalar {
+        text: String,
+        is_plain: bool,
+    },
+    List(Vec<Rc<Node>>),
+    Map(Vec<Entry>),
+}
+
+impl Node {
+    pub fn text(&self) -> Option<&str> {
+        if let Kind::Scalar { text, .. } = &self.kind { Some(text) } else { None }
+    }
+
+    pub fn get(&self, key: &str) -> Option<&Self> {
+        let Kind::Map(entries) = &self.kind else { return None };
+        entries.iter().rfind(|entry| entry.key == key).map(|entry| &*entry.value)
+    }
+}
+
+/// UTF-8, or the UTF-16 that PowerShell writes, without byte-order marks.
+pub(super) fn decode(bytes: &[u8]) -> Result<String, &'static str> {
+    let utf16 = |unit: fn([u8; 2]) -> u16| {
+        String::from_utf16(&bytes.as_chunks().0.iter().map(|pair| unit(*pair)).collect::<Vec<_>>()).ok()
+    };
+    let text = match bytes {
+        [0xff, 0xfe, ..] => utf16(u16::from_le_bytes),
+        [0xfe, 0xff, ..] => utf16(u16::from_be_bytes),
+        _ => String::from_utf8(bytes.to_vec()).ok(),
+    };
+    // Files that were joined with `cat` have a mark at the start of each part.
+    text.filter(|text| !text.contains('\0'))
+        .map(|text| text.replace('\u{feff}', "").replace("\r\n", "\n").replace('\r', "\n"))
+        .ok_or("it is not text in UTF-8; save it in that encoding")
+}
+
+type Failure = (usize, String);
+
+struct Open {
+    line: usize,
+    anchor: usize,
+    is_map: bool,
+    children: Vec<Rc<Node>>,
+}
+
+/// The documents that are not empty.
+pub(super) fn parse(text: &str) -> Result<Vec<Rc<Node>>, Failure> {
+    let (mut documents, mut open, mut anchors) = (Vec::new(), Vec::<Open>::new(), HashMap::<usize, Rc<Node>>::new());
+    let mut total = 0;
+    for event in Parser::new_from_str(text) {
+        let (event, span) = event.map_err(|error| syntax_error(text, &error))?;
+        let line = span.start.line();
+        let mut begin = |anchor, is_map| {
+            open.push(Open { line, anchor, is_map, children: Vec::new() });
+            (None, NODE_WEIGHT)
+        };
+        let (finished, added) = match event {
+            Event::SequenceStart { anchor_id, .. } => begin(anchor_id, false),
+            Event::MappingStart { anchor_id, .. } => begin(anchor_id, true),
+            Event::SequenceEnd { .. } | Event::MappingEnd { .. } => (open.pop().map(close).transpose()?, 0),
+            Event::Scalar { value, style, anchor_id, tag, .. } => {
+                let is_plain = matches!(style, ScalarStyle::Plain { .. }) && tag.is_none();
+                let is_null = is_plain && matches!(&*value, "" | "~" | "null" | "Null" | "NULL");
+                let weight = NODE_WEIGHT + value.len();
+                let kind = if is_null { Kind::Null } else { Kind::Scalar { text: value.into_owned(), is_plain } };
+                (Some((anchor_id, Rc::new(Node { line, kind, weight, depth: 0 }))), weight)
+            }
+            Event::Alias { anchor_id, .. } => {
+                let node = anchors
+                    .get(&anchor_id)
+                    .ok_or((line, "an alias refers to the value that contains it".to_owned()))?;
+                (Some((0, Rc::clone(node))), node.weight)
+            }
+            _ => (None, 0),
+        };
+        total += added;
+        if total > HEAVIEST {
+            return Err((line, "the file has too many values, or aliases that expand to too many".into()));
+        }
+        if open.len() + finished.as_ref().map_or(0, |(_, node)| node.depth) > DEEPEST {
+            return Err((line, format!("values are nested more than {DEEPEST} deep")));
+        }
+        if let Some((anchor, node)) = finished {
+            if anchor != 0 {
+                anchors.insert(anchor, Rc::clone(&node));
+            }
+            open.last_mut().map_or(&mut documents, |parent| &mut parent.children).push(node);
+        }
+    }
+    documents.retain(|document| !matches!(document.kind, Kind::Null));
+    Ok(documents)
+}
+
+fn syntax_error(text: &str, error: &ScanError) -> Failure {
+    let (line, reason) = (error.marker().line(), error.info().to_string());
+    // The parser blames the value before a tab.
+    let tabbed = (1..)
+        .zip(text.lines())
+        .skip(line.saturating_sub(1))
+        .find(|(_, line)| line.trim_start_matches(' ').starts_with('\t'));
+    match tabbed.filter(|_| reason.contains("tab")) {
+        Some((line, _)) => (line, "this is not valid YAML: indent with spaces, not tabs".into()),
+        None => (line, format!("this is not valid YAML: {reason}")),
+    }
+}
+
+fn close(open: Open) -> Result<(usize, Rc<Node>), Failure> {
+    let weight = NODE_WEIGHT + open.children.iter().map(|child| child.weight).sum::<usize>();
+    let depth = 1 + open.children.iter().map(|child| child.depth).max().unwrap_or(0);
+    let kind = if open.is_map { Kind::Map(entries(&open.children)?) } else { Kind::List(open.children) };
+    Ok((open.anchor, Rc::new(Node { line: open.line, kind, weight, depth })))
+}
+
+/// Pairs keys with values. What `<<` merges in yields to the keys that are written out.
+fn entries(children: &[Rc<Node>]) -> Result<Vec<Entry>, Failure> {
+    let (mut written, mut merged) = (Vec::new(), Vec::new());
+    for [key, value] in children.as_chunks().0 {
+        match (key.text(), &value.kind) {
+            (Some("<<"), Kind::List(sources)) => merged.extend(sources),
+            (Some("<<"), _) => merged.push(value),
+            (Some(text), _) => written.push(Entry { key: text.into(), line: key.line, value: Rc::clone(value) }),
+            (None, _) => return Err((key.line, "a key must be a word; a template may not have been filled in".into())),
+        }
+    }
+    let mut keys: std::collections::HashSet<String> = written.iter().map(|entry| entry.key.clone()).collect();
+    for source in merged {
+        let Kind::Map(entries) = &source.kind else {
+            return Err((source.line, "only a mapping can be merged with <<".into()));
+        };
+        written.extend(entries.iter().filter(|entry| keys.insert(entry.key.clone())).cloned());
+    }
+    Ok(written)
+}

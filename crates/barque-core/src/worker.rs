@@ -1,0 +1,43 @@
+//! What a node needs to know in order to run pods.
+
+use serde::{Deserialize, Serialize};
+
+use crate::identity::KeyedCertificate;
+use crate::names::{Endpoint, Name};
+use crate::spec::{NetworkSpec, Passthrough};
+use crate::stored::Stored;
+use crate::version::Version;
+
+/// The same on every node, and not secret. The masters publish it in a ConfigMap.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct NodeSettings {
+    pub cluster_name: Name,
+    pub ca: String,
+    pub servers: Vec<Endpoint>,
+    pub version: Version,
+    pub network: NetworkSpec,
+    pub kubelet: Passthrough,
+    pub kube_proxy: Passthrough,
+    pub image_repository: String,
+    /// The cluster is kubeadm's, and brings its own kube-proxy and network.
+    pub is_foreign: bool,
+}
+
+impl Stored for NodeSettings {
+    const KIND: &'static str = "node settings";
+    const FORMAT: u32 = 1;
+}
+
+/// A worker's own copy, from which it boots before any master answers.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct WorkerCopy {
+    pub settings: NodeSettings,
+    /// The kubelet's latest client certificate.
+    pub credentials: KeyedCertificate,
+}
+
+impl Stored for WorkerCopy {
+    const KIND: &'static str = "worker's copy";
+    const FORMAT: u32 = 1;
+}

@@ -1,0 +1,129 @@
+//! Hosts set up as kubeadm's own instructions have it, and real kubeadm clusters on them.
+
+use anyhow::ensure;
+
+use crate::{Host, step, until};
+
+pub const TOKEN: &str = "abcdef.0123456789abcdef";
+/// The lab's kernel publishes no build configuration for kubeadm to check.
+pub const CHECKS: &str = "--ignore-preflight-errors SystemVerification";
+/// The machine's disk may look nearly full, which is no reason to evict pods or delete images.
+pub const LAB_KUBELET: &str =
+    r#"evictionHard: {nodefs.available: "0%", imagefs.available: "0%"}, imageGCHighThresholdPercent: 100"#;
+
+const KUBELET: &str = "/opt/kit/bin/kubelet --bootstrap-kubeconfig=/etc/kubernetes/bootstrap-kubelet.conf \
+    --kubeconfig=/etc/kubernetes/kubelet.conf --config=/var/lib/kubelet/config.yaml $KUBELET_KUBEADM_ARGS";
+
+fn unit(host: &Host<'_>, name: &str, command: &str) {
+    let service = format!(
+        "[Unit]\nStartLimitIntervalSec=0\n[Service]\nEnvironment=PATH={}\nEnvironmentFile=-/var/lib/kubelet/kubeadm-flags.env\n\
+         ExecStart={command}\nRestart=always\nRestartSec=0.2\nKillMode=process\nDelegate=yes\nStandardOutput=append:/var/log/{name}.log\n\
+         [Install]\nWantedBy=multi-user.target\n",
+        crate::host::PATH
+    );
+    host.write(&format!("/etc/systemd/system/{name}.service"), service);
+    host.sh(&format!("systemctl enable {name}")).ok();
+}
+
+/// Starts the host's own containerd, under systemd, and gives it the images that every node needs.
+pub fn start_runtime(host: &Host<'_>, uses_systemd_cgroups: bool) {
+    let config = format!(
+        "version = 2\n[plugins.'io.containerd.grpc.v1.cri']\nsandbox_image = 'registry.k8s.io/pause:3.10.1'\nrestrict_oom_score_adj = true\n\
+         containerd.runtimes.runc = {{runtime_type = 'io.containerd.runc.v2', options = {{SystemdCgroup = {uses_systemd_cgroups}}}}}\n"
+    );
+    host.write("/etc/containerd/config.toml", config);
+    unit(host, "containerd", "/opt/kit/bin/containerd");
+    host.sh("systemctl start containerd").ok();
+    until("containerd answers", || host.sh("ctr version").result());
+    import(host, "/opt/kit/images/pause.tar");
+}
+
+pub fn import(host: &Host<'_>, archives: &str) {
+    host.sh(&format!("for archive in {archives}; do zcat -f $archive | ctr -n k8s.io images import -; done")).ok();
+}
+
+/// A network for this host's pods alone, as a stand-in for the one that a cluster's operator installs.
+pub fn install_network(host: &Host<'_>) {
+    let subnet = format!("10.245.{}.0/24", host.address.rsplit('.').next().unwrap());
+    let plugin = serde_json::json!({"type": "bridge", "isDefaultGateway": true, "ipMasq": true, "ipam": {"type": "host-local", "subnet": subnet}});
+    host.write(
+        "/etc/cni/net.d/50-lab.conflist",
+        serde_json::json!({"cniVersion": "1.0.0", "name": "lab", "plugins": [plugin]}).to_string(),
+    );
+}
+
+/// Everything up to `kubeadm init` or `kubeadm join`. The host's init must be systemd.
+pub fn prepare(host: &Host<'_>) {
+    host.sh("mkdir -p /usr/lib/cni; ln -sf /opt/kit/bin/cni/* /usr/lib/cni/; sysctl -q net.ipv4.ip_forward=1").ok();
+    install_network(host);
+    start_runtime(host, true);
+    unit(host, "kubelet", KUBELET);
+}
+
+/// Three masters behind HAProxy on `balancer`, with Secrets encrypted and no add-ons.
+pub fn form(masters: &[&Host<'_>], balancer: &Host<'_>) {
+    let servers: String = masters
+        .iter()
+        .map(|master| {
+            format!(
+                " server {} {}:6443 check check-ssl verify none inter 300 rise 1 fall 2\n",
+                master.name, master.address
+            )
+        })
+        .collect();
+    crate::haproxy(
+        balancer,
+        &format!("listen api\n bind :6443\n balance roundrobin\n option httpchk GET /readyz\n{servers}"),
+    );
+    std::thread::scope(|scope| {
+        for master in masters {
+            scope.spawn(|| {
+                prepare(master);
+                import(master, "/opt/kit/kubeadm-images/master/*");
+                master.write(ENCRYPTION, encryption("A"));
+            });
+        }
+    });
+    let (endpoint, key) = (format!("{}:6443", balancer.address), "ab".repeat(32));
+    let config = format!(
+        "# A comment, or kubeadm takes the file for JSON.
+{{apiVersion: kubeadm.k8s.io/v1beta4, kind: InitConfiguration, certificateKey: {key}, bootstrapTokens: [{{token: {TOKEN}}}], skipPhases: [addon]}}
+---
+{{apiVersion: kubeadm.k8s.io/v1beta4, kind: ClusterConfiguration, kubernetesVersion: v1.34.3, controlPlaneEndpoint: '{endpoint}',
+ etcd: {{local: {{imageTag: 3.5.16-0}}}}, apiServer: {{extraArgs: [{{name: encryption-provider-config, value: {ENCRYPTION}}}]}}}}
+---
+{{apiVersion: kubelet.config.k8s.io/v1beta1, kind: KubeletConfiguration, {LAB_KUBELET}}}
+"
+    );
+    masters[0].write("/root/kubeadm.yaml", config);
+    step("kubeadm init", || {
+        masters[0].sh(&format!("kubeadm init --config /root/kubeadm.yaml --upload-certs {CHECKS}")).ok()
+    });
+    for master in &masters[1..] {
+        let flags = format!(
+            "--token {TOKEN} --discovery-token-unsafe-skip-ca-verification --control-plane --certificate-key {key}"
+        );
+        step("kubeadm join", || master.sh(&format!("kubeadm join {endpoint} {flags} {CHECKS}")).ok());
+    }
+    until("every master is Ready and serves", || {
+        let kubectl = "kubectl --kubeconfig /etc/kubernetes/admin.conf";
+        let ready = masters[0].sh(&format!("{kubectl} get nodes | grep -c ' Ready'")).result()?;
+        ensure!(ready == masters.len().to_string(), "{ready} are Ready");
+        masters.iter().try_for_each(|master| {
+            master
+                .sh(&format!("{kubectl} --server https://{}:6443 get --raw /readyz", master.address))
+                .result()
+                .map(drop)
+        })
+    });
+}
+
+/// In a folder that kubeadm's API server mounts anyway.
+pub const ENCRYPTION: &str = "/etc/kubernetes/pki/encryption.yaml";
+
+/// An encryption configuration whose one key is this base64 digit, repeated.
+pub fn encryption(digit: &str) -> String {
+    let provider =
+        serde_json::json!({"secretbox": {"keys": [{"name": "key1", "secret": format!("{}A=", digit.repeat(42))}]}});
+    serde_json::json!({"apiVersion": "apiserver.config.k8s.io/v1", "kind": "EncryptionConfiguration", "resources": [{"resources": ["secrets"], "providers": [provider]}]}).to_string()
+}

@@ -1,0 +1,164 @@
+//! Hosts as people really have them.
+
+use barque_lab::kubeadm::{self, LAB_KUBELET};
+use barque_lab::{Host, Init, Lab, step, until};
+
+use crate::support::*;
+
+fn add_ipv6(host: &Host) {
+    let number = host.address.rsplit('.').next().unwrap();
+    host.sh(&format!("ip address add fd77::{number}/64 dev eth0 nodad; ip -6 route add default via fd77::254")).ok();
+}
+
+fn assert_verifies(master: &Host, paths: usize) {
+    let verified = step("verify", || master.sh("barque verify").ok());
+    assert!(verified.contains(&format!(" {paths} paths between nodes")), "{verified}");
+}
+
+#[test]
+fn ipv6_only() {
+    let lab = Lab::start();
+    let [m1, m2, w1] = &[("m1", 1), ("m2", 2), ("w1", 11)].map(|(name, number)| lab.host(name, number));
+    for host in [m1, m2, w1] {
+        add_ipv6(host);
+        host.sh("ip -4 address flush dev eth0; echo nameserver fd77::254 >/etc/resolv.conf").ok();
+    }
+    let [for_workers, for_masters] = init_node(m1, config(m1, "", ""));
+    assert!(for_workers.starts_with("barque join '[fd77::1]:6443'"), "{for_workers}");
+    join(m2, &for_masters);
+    join(w1, &for_workers);
+    assert_verifies(m1, 6);
+}
+
+#[test]
+fn dual_stack_in_either_order() {
+    let families = [["10.244.0.0/16", "10.96.0.0/12", "10.77.0."], ["fd00:244::/56", "fd00:96::/108", "fd77::"]];
+    for [[pods, services, first], [other_pods, other_services, second]] in [families, [families[1], families[0]]] {
+        let lab = Lab::start();
+        let [m1, w1] = &[("m1", 1), ("w1", 11)].map(|(name, number)| lab.host(name, number));
+        [m1, w1].into_iter().for_each(add_ipv6);
+        let network = format!("network: {{pods: '{pods},{other_pods}', services: '{services},{other_services}'}}");
+        let [command, _] = init_node(m1, config(m1, "", &network));
+        join(w1, &command);
+        assert_eq!(
+            kubectl(m1, "get node w1 -o jsonpath='{.status.addresses[*].address}'"),
+            format!("{first}11 {second}11 w1")
+        );
+        assert_verifies(m1, 4);
+    }
+}
+
+#[test]
+fn odd_names_routes_resolvers_proxies_and_runtimes() {
+    let lab = Lab::start();
+    let (m1, w1, w2) =
+        (&lab.host("Node-1.Corp.Example", 1), &lab.host("w1", 11), &lab.host_with("w2", 12, Init::Systemd));
+    let dead_proxies = "HTTPS_PROXY=http://127.0.0.1:1 https_proxy=http://127.0.0.1:1 HTTP_PROXY=http://127.0.0.1:1 ALL_PROXY=http://127.0.0.1:1";
+    for host in [m1, w1] {
+        host.sh("ip route delete default; ip link add other0 up type veth peer name other1; ip address add 192.168.9.9/24 dev other0").ok();
+        host.sh("echo nameserver 127.0.0.53 >/etc/resolv.conf").ok();
+    }
+    m1.write("/run/systemd/resolve/resolv.conf", "nameserver 10.77.0.254\n");
+
+    let command = step(
+        "with two interfaces and no default route init asks, and it refuses ranges that hold the host",
+        || {
+            m1.sh("barque init").fails(2, &["10.77.0.1, 192.168.9.9", "--apiserver-advertise-address"]);
+            let flags = format!("{} --apiserver-advertise-address 10.77.0.1", config(m1, "", ""));
+            m1.sh(&format!("barque init {flags} --pod-network-cidr 10.77.0.0/16"))
+                .fails(1, &["pod range 10.77.0.0/16 contains the node's address 10.77.0.1"]);
+            m1.sh(&format!("[ ! -e {DATA} ]; umask 077; {dead_proxies} barque init {flags} -o json")).json()["workerJoin"]["joinCommand"].as_str().unwrap().to_owned()
+        },
+    );
+    step("a worker takes its address from the route to the cluster, and refuses a hostname that cannot serve", || {
+        for hostname in ["db_1".into(), "x".repeat(64)] {
+            w1.sh(&format!("unshare --uts sh -c 'busybox hostname {hostname}; {command}'")).fails(2, &["--node-name"]);
+        }
+        join(w1, &format!("umask 0; {dead_proxies} {command}"));
+        assert_eq!(
+            w1.sh(&format!("find {DATA}/pki {DATA}/config {DATA}/*.json /etc/cni /opt/cni ! -type l -perm /022")).ok(),
+            ""
+        );
+        assert_eq!(
+            w1.sh(&format!("grep -rl 'PRIVATE KEY' {DATA}/pki {DATA}/*.json | xargs stat -c %a | sort -u")).ok(),
+            "600"
+        );
+    });
+    step("the host's own runtime is used, and its cgroup driver followed", || {
+        kubeadm::start_runtime(w2, false);
+        join(w2, &command);
+        w2.sh(&format!("grep -x 'cgroupDriver: cgroupfs' {DATA}/config/kubelet.yaml; [ ! -e {DATA}/containerd ]")).ok();
+    });
+    assert_eq!(kubectl(m1, "get nodes -o jsonpath='{.items[*].metadata.name}'"), "node-1.corp.example w1 w2");
+    m1.sh(&format!("{dead_proxies} barque status -o json | jq -e '.masters[0].name == \"node-1.corp.example\"'")).ok();
+    assert_verifies(m1, 6);
+
+    step("each node picks a usable resolver file, at every start", || {
+        let resolver = format!("grep ^resolvConf: {DATA}/config/kubelet.yaml");
+        assert_eq!(m1.sh(&resolver).ok(), "resolvConf: /run/systemd/resolve/resolv.conf");
+        assert_eq!(w1.sh(&resolver).ok(), format!("resolvConf: {DATA}/config/resolv.conf"));
+        w1.sh("echo nameserver 10.77.0.254 >/etc/resolv.conf").ok();
+        kill(w1, "kubelet");
+        await_output(w1, &resolver, "resolvConf: /etc/resolv.conf");
+    });
+    step("reset leaves the host's own runtime running, and empty", || {
+        w2.sh("barque reset --yes; systemctl is-active containerd").ok();
+        assert_eq!(w2.sh("ctr -n k8s.io containers list -q").ok(), "");
+    });
+}
+
+#[test]
+fn kubeadms_file_a_missing_image_and_a_network_of_ones_own() {
+    let lab = Lab::start();
+    let [m1, w1] = &[("m1", 1), ("w1", 11)].map(|(name, number)| lab.host(name, number));
+
+    step("a bad scheduler configuration is refused with the scheduler's reason", || {
+        let flags = config(m1, "", "scheduler: {percentageOfNodesToScore: 150}");
+        m1.sh(&format!("barque init {flags}")).fails(2, &["kube-scheduler refuses", "percentageOfNodesToScore", "150"]);
+        let flags = config(m1, "", "scheduler: {profiles: [{plugins: {score: {enabled: [{name: Nonesuch}]}}}]}");
+        m1.sh(&format!("barque init {flags}")).fails(2, &["kube-scheduler refuses", "Nonesuch"]);
+        m1.sh("[ ! -e /var/lib/barque/node.json ]").ok();
+    });
+    step("init takes kubeadm's file as Windows saved it, and says that an image cannot be pulled", || {
+        let file = format!(
+            "\u{feff}{}---\napiVersion: kubelet.config.k8s.io/v1beta1\nkind: KubeletConfiguration\nmaxPods: 42\n{}",
+            include_str!("kubeadm.yaml"),
+            LAB_KUBELET.replace("}, ", "}\n")
+        );
+        m1.write("/root/kubeadm.yaml", file.replace('\n', " \r\n"));
+        let done = m1.sh("mkdir /root/images; cp /opt/kit/images/pause.tar /root/images; barque init --config /root/kubeadm.yaml --images-dir /root/images");
+        for said in [
+            "It belongs at ClusterConfiguration.networking.podSubnet",
+            "cannot pull the image registry.k8s.io/coredns/coredns:v1.12.1",
+        ] {
+            assert!(done.stderr.contains(said), "{done:?}");
+        }
+        assert!(done.ok().contains("barque join 10.77.0.1:6443 --token"));
+        assert!(m1.sh("barque status").ok().contains("cannot pull the image registry.k8s.io/coredns"));
+        assert_eq!(
+            kubectl(m1, "get node first -o jsonpath='{.status.capacity.pods} {.metadata.labels.rack} {.spec.taints}'"),
+            "42 a1"
+        );
+        assert!(served_names(m1, m1).unwrap().contains(&"*.api.example".to_owned()));
+        m1.sh("pgrep -f 'kube-apiserver .*--event-ttl=2h' && pgrep -f 'etcd .*--quota-backend-bytes=4294967296'").ok();
+
+        m1.sh("cp /opt/kit/images/coredns.tar /root/images/.part; mv /root/images/.part /root/images/coredns.tar").ok();
+        await_healthy(m1, 1);
+    });
+    step("join takes the same file, in which a bare controlPlane is a worker", || {
+        let token = m1.sh("barque token create").ok();
+        w1.write("/root/kubeadm.yaml", include_str!("kubeadm.yaml").replace(kubeadm::TOKEN, &token));
+        assert!(w1.sh("barque join --config /root/kubeadm.yaml").ok().contains("joined as a worker"));
+        [w1, m1].into_iter().for_each(|host| drop(host.sh("barque reset --yes").ok()));
+    });
+    step("with cni: none and kubeProxy: false, commands finish without Ready", || {
+        let [command, _] = init_node(m1, config(m1, "", "network: {cni: none, kubeProxy: false}"));
+        assert!(w1.sh(&command).ok().contains("becomes Ready once you install a pod network"));
+        for host in [m1, w1] {
+            host.sh("not pgrep kube-proxy; [ -z \"$(ls /etc/cni/net.d; ip route show proto 77)\" ]").ok();
+            kubeadm::install_network(host);
+        }
+        m1.sh("barque kubectl -n kube-system get daemonset kube-proxy").fails(1, &["not found"]);
+        until("both are Ready", || m1.sh("barque kubectl wait --for condition=Ready nodes --all").result());
+    });
+}

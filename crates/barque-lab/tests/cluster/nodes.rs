@@ -1,0 +1,78 @@
+//! Three masters and two workers with real pods. The parts of this test share that cluster.
+
+mod bootstrap;
+mod dns;
+mod guests;
+mod leaving;
+mod security;
+mod upstream;
+
+use barque_lab::{Host, Lab, step, until};
+use serde_json::json;
+
+use crate::support::*;
+
+struct Cluster<'a> {
+    lab: &'a Lab,
+    m1: &'a Host<'a>,
+    m3: &'a Host<'a>,
+    w1: &'a Host<'a>,
+    /// Behind a router.
+    w2: &'a Host<'a>,
+    /// Adds a worker.
+    command: &'a str,
+}
+
+#[test]
+fn nodes_run_pods() {
+    let lab = &Lab::start();
+    let [m1, m2, m3, w1] = &[("m1", 1), ("m2", 2), ("m3", 3), ("w1", 11)].map(|(name, number)| lab.host(name, number));
+    let w2 = &lab.distant_host("w2", 12);
+    let kubelet = "qosReserved: {memory: 50%}, nodeStatusUpdateFrequency: 2s, nodeLeaseDurationSeconds: 12";
+    let spec = "kubeProxy: {mode: nftables, conntrack: {maxPerCore: 0}}, controllerManager: {extraArgs: {node-monitor-grace-period: 20s}}";
+    let [command, for_masters] = &init_node(m1, config(m1, kubelet, spec));
+    let taints = "barque kubectl get nodes -o jsonpath='{.items[*].spec.taints[*].key}'";
+
+    step("a lone master is Ready, takes pods and has DNS", || {
+        assert_eq!(status(m1).unwrap()["faults"], json!([]));
+        assert_eq!(m1.sh(taints).ok(), "");
+        kubectl(m1, "get node m1 --show-labels | grep ' Ready .*node-role.kubernetes.io/control-plane='");
+    });
+    let cluster = &Cluster { lab, m1, m3, w1, w2, command };
+    bootstrap::refusals_write_nothing(cluster);
+    [m2, m3].into_iter().for_each(|master| join(master, for_masters));
+    join(w1, command);
+    bootstrap::private_cluster_info_needs_a_file(cluster);
+    await_output(m1, taints, &["node-role.kubernetes.io/control-plane"; 3].join(" "));
+
+    step("verify passes, with one worker behind a router", || {
+        let verified = m1.sh("barque verify").ok();
+        assert!(verified.contains("20 paths between nodes") && verified.matches("passed").count() == 6, "{verified}");
+        assert_eq!(kubectl(m1, "get namespaces -o name | grep -c verify || true"), "0");
+        let ways = w1.sh("ip route show proto 77").ok();
+        assert_eq!((ways.matches("dev eth0").count(), ways.matches("dev barque.vx").count()), (3, 1), "{ways}");
+    });
+    step("verify fails when the tunnel is blocked", || {
+        w2.sh("nft 'add table inet block; add chain inet block in { type filter hook input priority 0; }; add rule inet block in udp dport 8472 drop'").ok();
+        let failed = m1.sh("barque verify");
+        assert!(failed.stdout.contains("8 of 20 failed"), "{failed:?}");
+        failed.fails(1, &["pod-to-pod"]);
+        w2.sh("nft delete table inet block").ok();
+    });
+    step("a pod survives the death of the agent, the kubelet and containerd", || {
+        run_pod(m1, "steady", w1, json!({}));
+        let process = "barque kubectl exec steady -- busybox cut -d' ' -f22 /proc/1/stat";
+        let started = m1.sh(process).ok();
+        ["barque agent", "kubelet", "containerd"].into_iter().for_each(|program| kill(w1, program));
+        w1.sh("barque agent --detach").ok();
+        assert_eq!(until("exec works again", || m1.sh(process).result()), started);
+        until("the worker is healthy", || w1.sh("barque status -o json | jq -e .healthy").result());
+    });
+    security::kubelets_are_verified_and_verify(cluster);
+    security::a_worker_gains_nothing(cluster);
+    dns::the_config_map_takes_effect(cluster);
+    upstream::the_kubelet_behaves(cluster);
+    upstream::the_api_behaves(cluster);
+    guests::kubeadm_joins_workers(cluster);
+    leaving::nodes_leave(cluster);
+}

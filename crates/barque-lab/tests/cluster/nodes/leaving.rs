@@ -1,0 +1,59 @@
+//! `node remove` and `reset`, for the living and the dead.
+
+use barque_lab::{step, until};
+use serde_json::json;
+
+use super::Cluster;
+use crate::support::*;
+
+pub fn nodes_leave(&Cluster { m1, m3, w1, w2, .. }: &Cluster) {
+    step("a dead node's pods are evicted by taint, and node remove clears it away", || {
+        run_pod(m1, "doomed", w2, json!({}));
+        kubectl(
+            m1,
+            r#"get pod doomed -o json | jq '.spec.tolerations[].tolerationSeconds = 1' | barque kubectl replace -f -"#,
+        );
+        w2.power_off();
+        await_output(
+            m1,
+            "barque kubectl get pod doomed -o jsonpath='{.status.conditions[?(@.type==\"DisruptionTarget\")].reason}'",
+            "DeletionByTaintManager",
+        );
+        assert!(m1.sh("barque status").ok().contains("w2 is not Ready"));
+        m1.sh("barque node remove w2 --yes").ok();
+        assert_eq!(kubectl(m1, "get pods -A --field-selector spec.nodeName=w2 -o name"), "");
+        await_output(w1, "ip -o link | grep -c barque.vx || true", "0");
+    });
+    step("a live master is drained, leaves etcd and loses its names", || {
+        m1.sh("barque node remove m3 --yes").ok();
+        assert_eq!(members(m1).unwrap(), (2, 0));
+        until("its name is gone", || m1.sh("! barque san list | grep m3").result());
+        m3.sh("barque reset --yes; not pgrep -r R,S,D 'etcd|kube|containerd|barque$|coredns|busybox'").ok();
+        m1.sh("barque kubectl get node m3").fails(1, &["not found"]);
+    });
+    step("a disruption budget holds a drain up, and is named", || {
+        kubectl(m1, "create poddisruptionbudget store --selector app=store --min-available 1");
+        m1.sh("barque node remove w1 --yes --timeout 3s")
+            .fails(1, &["a disruption budget protects the pod default/store-0"]);
+    });
+    step("reset spares a busy volume and other people's rules and files, and init works again", || {
+        w1.write("/etc/cni/net.d/99-theirs.conf", "{}");
+        w1.write("/opt/cni/bin/theirs", "");
+        w1.sh("nft 'add table inet theirs; add chain inet theirs kept'; iptables -A FORWARD -s 192.0.2.0/24 -j ACCEPT; ip route add 192.0.2.0/24 dev eth0
+            cd /var/lib/kubelet/pods/*/volumes/kubernetes.io~local-volume/data; setsid -f sleep 600 <file &>/dev/null").ok();
+        w1.sh("barque reset --yes").ok();
+        assert_eq!(w1.read("/var/lib/volume/file"), "precious\n");
+        let left = |script: &str| w1.sh(&format!("{{ {script}; }} | xargs")).ok();
+        assert_eq!(left("ls /etc/cni/net.d; ls /opt/cni/bin; ls -A /var/lib/kubelet"), "99-theirs.conf theirs");
+        assert_eq!(left("nft list tables | sort"), "table inet theirs table ip filter");
+        assert_eq!(left("iptables -S | grep -v ^-P"), "-A FORWARD -s 192.0.2.0/24 -j ACCEPT");
+        assert_eq!(
+            left("ip -br link | cut -d' ' -f1 | cut -d@ -f1; ip route | cut -d' ' -f1"),
+            "lo eth0 default 10.77.0.0/24 192.0.2.0/24"
+        );
+        w1.sh(&format!("[ ! -e {DATA} ]; not grep -E 'kubelet|barque/|netns' /proc/mounts; not pgrep -r R,S,D 'kube|containerd|barque$|busybox'")).ok();
+        m1.sh("barque node remove w1 --yes --force").ok();
+        init_node(w1, config(w1, "", ""));
+        assert_eq!(status(w1).unwrap()["faults"], json!([]));
+    });
+}

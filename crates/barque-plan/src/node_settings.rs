@@ -1,0 +1,206 @@
+//! What the masters publish for nodes, in barque's form and in kubeadm's, and reading it back.
+
+use barque_core::names::{Endpoint, Name};
+use barque_core::spec::{ClusterSpec, Cni, DEFAULT_IMAGE_REPOSITORY, NetworkSpec, Passthrough};
+use barque_core::state::ClusterState;
+use barque_core::stored::Stored;
+use barque_core::worker::NodeSettings;
+use barque_core::{Invalid, merge, yaml};
+use serde_json::{Value, json};
+
+use crate::nodes::AGENT_LABEL;
+use crate::objects::{self, config_map, in_system};
+
+pub const CONFIG_MAP: &str = "barque-nodes";
+pub const CONFIG_KEY: &str = "settings.json";
+
+pub fn config_map_path(name: &str) -> String {
+    format!("/api/v1/namespaces/kube-system/configmaps/{name}")
+}
+
+pub fn of(state: &ClusterState, ca: &str) -> NodeSettings {
+    NodeSettings {
+        ca: ca.into(),
+        servers: state.active().map(|master| master.api().into()).collect(),
+        ..planned(&state.name, &state.spec)
+    }
+}
+
+/// For a cluster that has no CA or master yet.
+pub fn planned(name: &Name, spec: &ClusterSpec) -> NodeSettings {
+    let with = |own: &Passthrough, config: Value| Passthrough {
+        extra_args: own.extra_args.clone(),
+        config: config.as_object().cloned().unwrap_or_default(),
+    };
+    NodeSettings {
+        cluster_name: name.clone(),
+        ca: String::new(),
+        servers: Vec::new(),
+        version: spec.version,
+        network: spec.network.clone(),
+        kubelet: with(&spec.kubelet, kubelet(spec)),
+        kube_proxy: with(&spec.kube_proxy, kube_proxy(spec)),
+        image_repository: spec.image_repository.clone(),
+        is_foreign: false,
+    }
+}
+
+fn kubelet(spec: &ClusterSpec) -> Value {
+    let mut config = json!({
+        "apiVersion": "kubelet.config.k8s.io/v1beta1",
+        "kind": "KubeletConfiguration",
+        "authentication": {"anonymous": {"enabled": false}, "webhook": {"enabled": true}},
+        "authorization": {"mode": "Webhook"},
+        "clusterDNS": [spec.network.dns_address()],
+        "clusterDomain": spec.network.dns_domain,
+        // Pods get no swap by default, so its presence on the host is no reason to stop.
+        "failSwapOn": false,
+    });
+    merge(&mut config, &Value::Object(spec.kubelet.config.clone()));
+    // Without its gate the kubelet accepts this setting, and then ignores it.
+    if config.get("qosReserved").is_some() || spec.kubelet.extra_args.has("qos-reserved") {
+        merge(&mut config, &json!({"featureGates": {"QOSReserved": true}}));
+    }
+    merge(&mut config, &json!({"rotateCertificates": true, "serverTLSBootstrap": true}));
+    config
+}
+
+fn kube_proxy(spec: &ClusterSpec) -> Value {
+    let mut config = json!({"apiVersion": "kubeproxy.config.k8s.io/v1alpha1", "kind": "KubeProxyConfiguration"});
+    merge(&mut config, &Value::Object(spec.kube_proxy.config.clone()));
+    if config["clusterCIDR"].as_str().is_none_or(str::is_empty) {
+        config["clusterCIDR"] = json!(spec.network.pods);
+    }
+    config
+}
+
+/// Each ConfigMap that a joiner reads, with the name of the Role that lets it.
+pub fn published(state: &ClusterState, ca: &str, server: &Endpoint) -> Vec<(&'static str, Value)> {
+    let (spec, ours) = (&state.spec, String::from_utf8_lossy(&of(state, ca).encode()).into_owned());
+    let mut cluster = json!({
+        "apiVersion": "kubeadm.k8s.io/v1beta4",
+        "kind": "ClusterConfiguration",
+        "clusterName": state.name,
+        "kubernetesVersion": format!("v{}", spec.version),
+        "imageRepository": spec.image_repository,
+        "certificatesDir": "/etc/kubernetes/pki",
+        "networking": {"podSubnet": spec.network.pods, "serviceSubnet": spec.network.services, "dnsDomain": spec.network.dns_domain},
+        "proxy": {"disabled": !spec.network.kube_proxy},
+    });
+    spec.endpoint.iter().for_each(|endpoint| cluster["controlPlaneEndpoint"] = json!(endpoint));
+    let mut for_kubeadm = json!({"cgroupDriver": "systemd", "healthzBindAddress": "127.0.0.1", "healthzPort": 10248, "staticPodPath": "/etc/kubernetes/manifests"});
+    merge(&mut for_kubeadm, &kubelet(spec));
+    merge(&mut for_kubeadm, &json!({"authentication": {"x509": {"clientCAFile": "/etc/kubernetes/pki/ca.crt"}}}));
+    let mut maps = vec![
+        ("barque:nodes", config_map(CONFIG_MAP, json!({CONFIG_KEY: ours}))),
+        (
+            "kubeadm:nodes-kubeadm-config",
+            config_map("kubeadm-config", json!({"ClusterConfiguration": yaml::to_string(&cluster)})),
+        ),
+        ("kubeadm:kubelet-config", config_map("kubelet-config", json!({"kubelet": yaml::to_string(&for_kubeadm)}))),
+    ];
+    if spec.network.kube_proxy {
+        maps.push(("kube-proxy", guest_kube_proxy_config(spec, server)));
+    }
+    maps
+}
+
+fn guest_kube_proxy_config(spec: &ClusterSpec, server: &Endpoint) -> Value {
+    let account = "/var/run/secrets/kubernetes.io/serviceaccount";
+    let kubeconfig = json!({
+        "apiVersion": "v1",
+        "kind": "Config",
+        "clusters": [{"name": "default", "cluster": {"server": server.url(), "certificate-authority": format!("{account}/ca.crt")}}],
+        "users": [{"name": "default", "user": {"tokenFile": format!("{account}/token")}}],
+        "contexts": [{"name": "default", "context": {"cluster": "default", "user": "default"}}],
+        "current-context": "default",
+    });
+    let mut config = kube_proxy(spec);
+    merge(&mut config, &json!({"clientConnection": {"kubeconfig": "/var/lib/kube-proxy/kubeconfig.conf"}}));
+    config_map(
+        "kube-proxy",
+        json!({"config.conf": yaml::to_string(&config), "kubeconfig.conf": yaml::to_string(&kubeconfig)}),
+    )
+}
+
+/// kube-proxy for the nodes that kubeadm joined. On barque's own it is a host process.
+pub fn guest_kube_proxy(spec: &ClusterSpec, server: &Endpoint) -> [Value; 3] {
+    let (account, subject) = objects::service_account("kube-proxy");
+    let labels = json!({"k8s-app": "kube-proxy"});
+    let own =
+        ["/usr/local/bin/kube-proxy", "--config=/var/lib/kube-proxy/config.conf", "--hostname-override=$(NODE_NAME)"]
+            .map(String::from);
+    // Kubernetes would expand `$(NAME)` in a command.
+    let extra =
+        spec.kube_proxy.extra_args.0.iter().map(|arg| format!("--{}={}", arg.name, arg.value.replace('$', "$$")));
+    let pod = json!({
+        "serviceAccountName": "kube-proxy",
+        "priorityClassName": "system-node-critical",
+        "hostNetwork": true,
+        "tolerations": [{"operator": "Exists"}],
+        "nodeSelector": {"kubernetes.io/os": "linux"},
+        "affinity": {"nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": {
+            "nodeSelectorTerms": [{"matchExpressions": [{"key": AGENT_LABEL, "operator": "DoesNotExist"}]}],
+        }}},
+        "containers": [{
+            "name": "kube-proxy",
+            "image": format!("{}/kube-proxy:v{}", spec.image_repository, spec.version),
+            "command": own.into_iter().chain(extra).collect::<Vec<_>>(),
+            "env": [{"name": "NODE_NAME", "valueFrom": {"fieldRef": {"fieldPath": "spec.nodeName"}}}],
+            "securityContext": {"privileged": true},
+            "volumeMounts": [
+                {"name": "config", "mountPath": "/var/lib/kube-proxy"},
+                {"name": "lock", "mountPath": "/run/xtables.lock"},
+                {"name": "modules", "mountPath": "/lib/modules", "readOnly": true},
+            ],
+        }],
+        "volumes": [
+            {"name": "config", "configMap": {"name": "kube-proxy"}},
+            {"name": "lock", "hostPath": {"path": "/run/xtables.lock", "type": "FileOrCreate"}},
+            {"name": "modules", "hostPath": {"path": "/lib/modules"}},
+        ],
+    });
+    // kube-proxy reads its kubeconfig once, so a new server must replace the pods.
+    let template = json!({"metadata": {"labels": labels, "annotations": {"barque.dev/server": server}}, "spec": pod});
+    let set = json!({"apiVersion": "apps/v1", "kind": "DaemonSet", "metadata": in_system("kube-proxy"), "spec": {"selector": {"matchLabels": labels}, "template": template}});
+    [account, objects::cluster_binding("kubeadm:node-proxier", "system:node-proxier", &[subject]), set]
+}
+
+/// The settings for a worker in a cluster that kubeadm made, from that cluster's two ConfigMaps.
+pub fn from_kubeadm(
+    cluster_map: &Value,
+    kubelet_map: &Value,
+    ca: &str,
+    server: &Endpoint,
+) -> Result<NodeSettings, Invalid> {
+    let document = |map: &Value, key: &str| -> Result<Value, Invalid> {
+        yaml::from_str(
+            map["data"][key]
+                .as_str()
+                .ok_or_else(|| Invalid(format!("the cluster publishes no {key} configuration")))?,
+        )
+    };
+    let (cluster, kubelet) = (document(cluster_map, "ClusterConfiguration")?, document(kubelet_map, "kubelet")?);
+    let text = |value: &Value| value.as_str().unwrap_or_default().to_owned();
+    let defaults = NetworkSpec::default_for([0, 0, 0, 0].into());
+    let services = text(&cluster["networking"]["serviceSubnet"]).parse().unwrap_or(defaults.services);
+    Ok(NodeSettings {
+        cluster_name: text(&cluster["clusterName"]).parse().or_else(|_| "kubernetes".parse())?,
+        ca: ca.into(),
+        servers: vec![server.clone()],
+        version: barque_core::version::Version::find_in(&text(&cluster["kubernetesVersion"]))
+            .ok_or_else(|| Invalid("the cluster's kubeadm-config names no version".into()))?,
+        // kubeadm need not know the pods' range, and barque does not route it there.
+        network: NetworkSpec {
+            pods: text(&cluster["networking"]["podSubnet"]).parse().unwrap_or(services),
+            services,
+            cni: Cni::None,
+            kube_proxy: false,
+            ..defaults
+        },
+        kubelet: Passthrough { config: kubelet.as_object().cloned().unwrap_or_default(), ..Passthrough::default() },
+        kube_proxy: Passthrough::default(),
+        image_repository: cluster["imageRepository"].as_str().unwrap_or(DEFAULT_IMAGE_REPOSITORY).into(),
+        is_foreign: true,
+    })
+}

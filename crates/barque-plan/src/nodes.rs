@@ -1,0 +1,143 @@
+//! Node objects, cut down to what barque decides on.
+
+use std::collections::BTreeSet;
+use std::net::IpAddr;
+
+use barque_core::names::San;
+use ipnet::IpNet;
+use serde::Serialize;
+use serde_json::{Value, json};
+
+pub const COLLECTION: &str = "/api/v1/nodes";
+/// On every node that has barque's agent.
+pub const AGENT_LABEL: &str = "barque.dev/agent";
+/// A worker's problems. Its own Node is the only object that it may write.
+pub const REPORT_ANNOTATION: &str = "barque.dev/problems";
+pub const MASTER_ROLE: &str = "node-role.kubernetes.io/control-plane";
+/// Whether a master was `alone` or in `company` when barque last set its taint.
+const COMPANY_ANNOTATION: &str = "barque.dev/company";
+
+/// Without the heartbeat's times, so that it changes only when something has happened.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Node {
+    pub name: String,
+    pub addresses: Vec<IpAddr>,
+    /// Every name and address that it claims.
+    #[serde(skip)]
+    pub claims: BTreeSet<San>,
+    #[serde(skip)]
+    pub pod_ranges: Vec<IpNet>,
+    pub version: String,
+    pub is_master: bool,
+    pub has_agent: bool,
+    pub is_ready: bool,
+    /// What the Ready condition says.
+    pub condition: String,
+    pub is_cordoned: bool,
+    pub problems: Vec<String>,
+    #[serde(skip)]
+    company: Option<String>,
+}
+
+pub fn path(name: &str) -> String {
+    format!("{COLLECTION}/{name}")
+}
+
+pub fn items(list: &Value) -> impl Iterator<Item = &Value> {
+    list.as_array().into_iter().flatten()
+}
+
+fn parsed<T: std::str::FromStr>(value: &Value) -> Option<T> {
+    value.as_str()?.parse().ok()
+}
+
+impl Node {
+    pub fn read(object: &Value) -> Option<Self> {
+        let (metadata, status) = (&object["metadata"], &object["status"]);
+        let ready = items(&status["conditions"]).find(|condition| condition["type"] == "Ready").unwrap_or(&Value::Null);
+        let name = metadata["name"].as_str()?;
+        // A node writes these itself, and they end up on an operator's terminal.
+        let text = |value: &Value| {
+            value
+                .as_str()
+                .unwrap_or_default()
+                .replace(|character: char| character.is_control() && character != '\n', " ")
+        };
+        Some(Self {
+            addresses: items(&status["addresses"])
+                .filter(|entry| entry["type"] == "InternalIP")
+                .filter_map(|entry| parsed(&entry["address"]))
+                .collect(),
+            claims: items(&status["addresses"])
+                .filter_map(|entry| parsed(&entry["address"]))
+                .chain(name.parse())
+                .collect(),
+            pod_ranges: items(&object["spec"]["podCIDRs"]).filter_map(parsed).collect(),
+            version: text(&status["nodeInfo"]["kubeletVersion"]),
+            is_master: metadata["labels"].get(MASTER_ROLE).is_some(),
+            has_agent: metadata["labels"].get(AGENT_LABEL).is_some(),
+            is_ready: ready["status"] == "True",
+            condition: text(&ready["message"]),
+            is_cordoned: object["spec"]["unschedulable"] == true,
+            problems: text(&metadata["annotations"][REPORT_ANNOTATION]).lines().take(10).map(str::to_owned).collect(),
+            company: parsed(&metadata["annotations"][COMPANY_ANNOTATION]),
+            name: name.into(),
+        })
+    }
+
+    pub fn needs_marking(&self, is_alone: bool) -> bool {
+        !self.is_master || self.company.as_deref() != Some(company(is_alone))
+    }
+}
+
+fn company(is_alone: bool) -> &'static str {
+    if is_alone { "alone" } else { "company" }
+}
+
+pub fn master_taint() -> Value {
+    json!({"key": MASTER_ROLE, "effect": "NoSchedule"})
+}
+
+/// The patch that labels a master. It takes pods while it is the only node, and is tainted when a
+/// second arrives. Only that change sets the taint, so an operator who removes it is not overruled.
+pub fn master_marks(object: &Value, is_alone: bool, has_own_taints: bool) -> Value {
+    let mut patch = json!({"metadata": {
+        "resourceVersion": object["metadata"]["resourceVersion"],
+        "labels": {MASTER_ROLE: "", "node.kubernetes.io/exclude-from-external-load-balancers": if is_alone { Value::Null } else { "".into() }},
+        "annotations": {COMPANY_ANNOTATION: company(is_alone)},
+    }});
+    if !has_own_taints && object["metadata"]["annotations"][COMPANY_ANNOTATION] != company(is_alone) {
+        let others = items(&object["spec"]["taints"]).filter(|taint| taint["key"] != MASTER_ROLE).cloned();
+        patch["spec"]["taints"] = others.chain((!is_alone).then(master_taint)).collect();
+    }
+    patch
+}
+
+/// Whether draining a node must move this pod. A DaemonSet's or a static pod would only come back.
+pub fn is_movable(pod: &Value) -> bool {
+    let is_daemon = items(&pod["metadata"]["ownerReferences"]).any(|owner| owner["kind"] == "DaemonSet");
+    !is_daemon && pod["metadata"]["annotations"].get("kubernetes.io/config.mirror").is_none()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_master_is_tainted_when_it_gains_company_and_not_again() {
+        let foreign = json!({"key": "theirs", "effect": "NoExecute"});
+        let mut node = json!({"metadata": {"name": "m1"}, "spec": {"taints": [foreign, master_taint()]}});
+        let mark = |node: &mut Value, is_alone| {
+            if Node::read(node).unwrap().needs_marking(is_alone) {
+                let patch = master_marks(node, is_alone, false);
+                barque_core::merge(node, &patch);
+            }
+            node["spec"]["taints"].clone()
+        };
+        assert_eq!(mark(&mut node, true), json!([foreign]));
+        assert_eq!(mark(&mut node, false), json!([foreign, master_taint()]));
+        node["spec"]["taints"] = json!([]);
+        assert_eq!(mark(&mut node, false), json!([]));
+    }
+}

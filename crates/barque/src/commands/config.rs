@@ -1,0 +1,145 @@
+//! `barque config`, and reading the file that `--config` names.
+
+use std::io::Read;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Result, bail};
+use barque_artifacts::{EtcdWanted, Program, Shelf, Wanted, default_kubernetes, tested_in, version_note};
+use barque_core::config::{self, Config};
+use barque_core::spec::{ClusterSpec, Passthrough};
+use barque_core::version::Version;
+use barque_core::{Invalid, yaml};
+use barque_host::tools;
+use serde_json::json;
+
+use crate::context::{Context, cluster_record};
+use crate::ui;
+
+#[derive(clap::Subcommand)]
+pub enum Command {
+    /// Check a file, barque's own or kubeadm's, without a cluster
+    Validate(FileArgs),
+    /// Print a file's settings in barque's form, with the defaults; without a file, this cluster's
+    Show(FileArgs),
+    /// Print the JSON Schema of barque's file, for editors
+    Schema,
+}
+
+#[derive(clap::Args)]
+pub struct FileArgs {
+    /// The file, or - for standard input
+    file: Option<PathBuf>,
+    /// The same, as kubeadm spells it
+    #[arg(long, short = 'f', alias = "file", value_name = "FILE", conflicts_with = "file")]
+    config: Option<PathBuf>,
+}
+
+/// Prints its warnings.
+pub fn load(path: &Path) -> Result<Config> {
+    let (name, mut bytes) = (path.display().to_string(), Vec::new());
+    let opened = std::fs::File::open(if name == "-" { Path::new("/dev/stdin") } else { path });
+    let read = opened.and_then(|file| file.take(config::LARGEST_FILE as u64 + 1).read_to_end(&mut bytes));
+    read.map_err(|error| Invalid(format!("cannot read {name}: {error}")))?;
+    let config = Config::parse(&name, &bytes)?;
+    config.warnings.iter().for_each(|warning| ui::warn(warning));
+    Ok(config)
+}
+
+/// barque looks nothing up online, so `stable-1.33` means the release of 1.33 that it is tested with.
+pub fn version(config: &Config) -> Result<Option<Version>, Invalid> {
+    let of_series = |(major, minor)| {
+        tested_in((major, minor)).ok_or_else(|| {
+            Invalid(format!("barque knows no release of Kubernetes {major}.{minor}: name a full version"))
+        })
+    };
+    Ok(config.version().or(config.series.map(of_series).transpose()?))
+}
+
+/// Asks the scheduler itself, which is the only judge of its configuration.
+pub async fn check_scheduler(spec: &ClusterSpec, mut shelf: Shelf, may_download: bool) -> Result<()> {
+    if spec.scheduler == Passthrough::default() {
+        return Ok(());
+    }
+    if !may_download {
+        shelf.settings.sources.0.clear();
+    }
+    let scheduler = match shelf.get(Program::KubeScheduler, &ui::Downloads::default()).await {
+        Err(_) if !may_download => {
+            ui::warn("the scheduler's settings were not checked, because kube-scheduler is not on this machine yet");
+            return Ok(());
+        }
+        found => found?.path,
+    };
+    let extra: Vec<String> =
+        spec.scheduler.extra_args.0.iter().map(|arg| format!("--{}={}", arg.name, arg.value)).collect();
+    // It builds every plugin and exits, without dialling the server that it is given.
+    let trial =
+        ["--config=/dev/stdin", "--master=http://127.0.0.1:1", "--secure-port=0", "--write-config-to=/dev/null"];
+    let arguments: Vec<&str> = extra.iter().map(String::as_str).chain(trial).collect();
+    if let Err(error) =
+        tools::run(&scheduler, &arguments, &barque_plan::files::scheduler(spec, Path::new("")).to_string()).await
+    {
+        let said = std::error::Error::source(&error).map(ToString::to_string).unwrap_or_default();
+        let reason = said
+            .rsplit_once("err=")
+            .or_else(|| said.rsplit_once("Error: "))
+            .map_or(said.as_str(), |(_, reason)| reason);
+        bail!(Invalid(format!(
+            "kube-scheduler refuses its settings: {}",
+            reason.trim_matches('"').replace("\\\"", "\"")
+        )));
+    }
+    Ok(())
+}
+
+fn spec_of(config: &Config) -> Result<ClusterSpec> {
+    let version = version(config)?.unwrap_or_else(default_kubernetes);
+    version_note(version)?.inspect(|note| ui::warn(note));
+    let address =
+        config.ranges().map(|ranges| ranges.primary.addr()).or(config.founder.address).unwrap_or([0, 0, 0, 0].into());
+    let spec = config.over(&ClusterSpec::new(version, address))?;
+    spec.validate()?;
+    Ok(spec)
+}
+
+pub async fn run(context: &Context, command: Command) -> Result<()> {
+    match command {
+        Command::Schema => ui::result(&format!("{:#}", config::schema())),
+        Command::Validate(args) => {
+            let path = args
+                .file
+                .or(args.config)
+                .ok_or_else(|| Invalid("name the file to check: barque config validate FILE".into()))?;
+            let config = load(&path)?;
+            let spec = spec_of(&config)?;
+            check_scheduler(
+                &spec,
+                Shelf::new(context.user_programs()?, Wanted { kubernetes: spec.version, etcd: EtcdWanted::Any }),
+                false,
+            )
+            .await?;
+            let reservation = if config.warnings.is_empty() { "" } else { ", apart from the warnings above" };
+            context.print(
+                &json!({"valid": true, "warnings": config.warnings}),
+                &format!("{} is valid{reservation}.", path.display()),
+            );
+        }
+        Command::Show(args) => {
+            let (name, spec) = match (args.file.or(args.config), context.local_master()?) {
+                (None, Some(records)) => (json!(records.copy.state.name), json!(records.copy.state.spec)),
+                (None, None) if context.kubeconfig().is_some() => {
+                    let (mut record, cluster) = cluster_record(&context.api().await?).await?;
+                    (json!(cluster.name), record["spec"].take())
+                }
+                (path, _) => {
+                    let config = path.as_deref().map(load).transpose()?.unwrap_or_default();
+                    (json!(config.name.as_ref().map_or("barque", |name| name.as_str())), json!(spec_of(&config)?))
+                }
+            };
+            let document =
+                json!({"apiVersion": "barque.dev/v1", "kind": "Cluster", "metadata": {"name": name}, "spec": spec});
+            context.print(&document, &yaml::to_string(&document));
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,104 @@
+//! Joining as a master.
+
+use std::time::Duration;
+
+use anyhow::{Context as _, Result, bail};
+use barque_agent::records::{self, Records};
+use barque_agent::{control, knock};
+use barque_artifacts::Program;
+use barque_cluster::api::Api;
+use barque_cluster::wait::{self, Attempt};
+use barque_core::layout::Layout;
+use barque_core::state::{JoinTicket, StateCopy};
+use barque_core::token::{BootstrapToken, OpeningKey};
+use barque_host::{facts, files, systemd, twin};
+use barque_pki::{identity, seal};
+use barque_plan::tokens::{self, Ticket};
+use barque_plan::{membership, node_settings};
+
+use super::Args;
+use super::discover::{Found, RIGHTS_DELAY, refusal};
+use crate::context::Context;
+use crate::enrol::{self, Enrolment};
+use crate::{this_host, ui};
+
+/// Everything that can be learnt and checked without changing the host or the cluster.
+pub(super) async fn prepare<'a>(
+    context: &Context,
+    args: &Args,
+    found: &Found,
+    key: &OpeningKey,
+) -> Result<Enrolment<'a>> {
+    let ticket = open_ticket(&found.api, &found.token, key).await?;
+    let store = records::connect(&ticket.identity, &ticket.masters)
+        .await
+        .context("a master must reach the other masters' etcd, on TCP ports 2379 and 2380")?;
+    let snapshot = store.snapshot().await?;
+    if identity::digest(&ticket.identity) != snapshot.state.identity_digest {
+        bail!("the cluster's keys have just changed. Run this command again");
+    }
+    let peer = ticket.masters.first().map(|master| master.address);
+    let address =
+        this_host::address(&args.host, peer.and_then(facts::source_towards), peer.map(|peer| peer.is_ipv4()))?;
+    let mut node = this_host::describe(&args.host, this_host::name(&args.host)?, address, context.node_programs()?);
+    node.kubelet = this_host::kubelet(&args.host, context.images_dir()?).await?;
+    this_host::enforce(
+        this_host::check(&context.layout, &node, &node_settings::of(&snapshot.state, &found.info.ca))?,
+        &args.checks,
+    )?;
+    membership::admit(&node.host, &snapshot)?;
+    found.check_name_is_free(&node.host.name).await?;
+    if !args.checks.dry_run {
+        knock::ask(&store, &node.host).await?;
+        ui::say(&format!("Joining as the master {} ({address}), which the others can reach", node.host.name));
+    }
+    let programs = Program::of_node(&node, snapshot.state.spec.network.kube_proxy);
+    let copy = StateCopy {
+        state: snapshot.state,
+        identity: seal::seal(&ticket.identity, node.host.sealing_key)?,
+        has_joined: false,
+    };
+    let records = Records::new(&context.layout, node, copy);
+    Ok(Enrolment {
+        layouts: vec![records.layout.clone()],
+        shelf: records.shelf(),
+        programs,
+        launcher: this_host::launcher(),
+        writer: enrol::writer(async move |_| records.write()),
+    })
+}
+
+async fn open_ticket(api: &Api, token: &BootstrapToken, key: &OpeningKey) -> Result<JoinTicket> {
+    let began = std::time::Instant::now();
+    let sealed = wait::until(Duration::from_secs(15), async || match api.get(&tokens::ticket_path(&token.id)).await {
+        Ok(secret) => Ok(match secret.as_ref().and_then(Ticket::from_secret).and_then(|ticket| ticket.sealed) {
+            Some(sealed) => Attempt::Done(sealed),
+            None => Attempt::NotYet("no master has prepared the keys for this token".into()),
+        }),
+        Err(error) if error.is_transient() || began.elapsed() < RIGHTS_DELAY => Ok(Attempt::NotYet(error.to_string())),
+        Err(error) if error.code() == Some(403) => bail!(
+            "the token {} does not admit masters. Make one that does with `barque token create --control-plane`",
+            token.id
+        ),
+        Err(error) => Err(refusal(error, token)),
+    });
+    match seal::open(&sealed.await?, key) {
+        Err(barque_pki::Error::CannotOpen) => {
+            bail!("--certificate-key is not the key that was printed with the token {}", token.id)
+        }
+        opened => Ok(opened?),
+    }
+}
+
+/// Clears away a join that has failed for good.
+pub(super) async fn clear(layout: &Layout) -> Result<()> {
+    if systemd::unit_is_for(layout.root()) == Some(true) {
+        systemd::stop_and_remove().await?;
+    }
+    control::stop(std::slice::from_ref(layout), async {}).await?;
+    for data in files::list(&layout.etcd_data())?.iter().filter(|path| !path.ends_with("lost+found")) {
+        files::move_aside(data, &layout.set_aside())?;
+    }
+    twin::paths(&layout.node_record()).iter().try_for_each(|path| files::remove_tree(path).map(drop))?;
+    Ok(())
+}

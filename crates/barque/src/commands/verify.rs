@@ -1,0 +1,118 @@
+//! `barque verify`: a test workload on any cluster.
+
+mod checks;
+
+use std::time::Duration;
+
+use anyhow::{Result, bail};
+use barque_cluster::api::{Api, path_of};
+use barque_cluster::wait::{self, Attempt};
+use barque_plan::dns::PodHealth;
+use barque_plan::nodes::{self, Node};
+use barque_plan::workload;
+use checks::{Check, Pod};
+use jiff::SignedDuration;
+use serde_json::json;
+use tokio::signal::unix::{SignalKind, signal};
+
+use crate::context::{Context, persist};
+use crate::node_health;
+use crate::ui::{self, Waiting};
+
+#[derive(clap::Args)]
+#[command(after_help = "It runs one pod on each Ready node, in a namespace of its own, and deletes that afterwards.")]
+pub struct Args {
+    /// An image with a `busybox` on its PATH that has httpd, wget and nc
+    #[arg(long, default_value = "docker.io/library/busybox:1.37")]
+    image: String,
+    /// How long to wait for the pods to start
+    #[arg(long, value_name = "TIME", default_value = "3m", value_parser = barque_core::config::duration)]
+    timeout: SignedDuration,
+}
+
+pub async fn run(context: &Context, args: Args) -> Result<()> {
+    let api = context.api().await?;
+    let all: Vec<Node> =
+        persist(async || Ok(api.list(nodes::COLLECTION).await?)).await?.iter().filter_map(Node::read).collect();
+    let (ready, unready): (Vec<&Node>, Vec<&Node>) = all.iter().partition(|node| node.is_ready);
+    if ready.is_empty() {
+        bail!("the cluster has no Ready node, so it cannot run pods. One made by `barque up` has no nodes at all");
+    }
+    if !unready.is_empty() {
+        ui::warn(&format!("not Ready, and so left out: {}", barque_core::list(unready.iter().map(|node| &node.name))));
+    }
+    let namespace = format!("barque-verify-{}", &barque_pki::random::id().0[..6]);
+    let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
+    let outcome = tokio::select! {
+        outcome = exercise(&api, &namespace, &ready, &args) => outcome,
+        _ = interrupt.recv() => Err(anyhow::anyhow!("interrupted")),
+        _ = terminate.recv() => Err(anyhow::anyhow!("interrupted")),
+    };
+    tokio::select! {
+        cleaned = clean_up(&api, &namespace) => cleaned.unwrap_or_else(|error| ui::warn(&format!("the namespace {namespace} is still there: {error}"))),
+        _ = interrupt.recv() => ui::warn(&format!("the namespace {namespace} may still be there")),
+    }
+    let checks = outcome?;
+    let row = |check: &Check| {
+        vec![check.name.into(), if check.passed { "passed" } else { "FAILED" }.into(), check.detail.clone()]
+    };
+    let entries: Vec<_> = checks
+        .iter()
+        .map(|check| json!({"name": check.name, "passed": check.passed, "detail": check.detail}))
+        .collect();
+    let failed: Vec<_> = checks.iter().filter(|check| !check.passed).map(|check| check.name).collect();
+    context.print(
+        &json!({"passed": failed.is_empty(), "checks": entries}),
+        &ui::table(&["CHECK", "RESULT", "DETAIL"], checks.iter().map(row)),
+    );
+    if !failed.is_empty() {
+        bail!("these checks failed: {}", failed.join(", "));
+    }
+    Ok(())
+}
+
+async fn exercise(api: &Api, namespace: &str, nodes: &[&Node], args: &Args) -> Result<Vec<Check>> {
+    ui::say(&format!("Starting a pod on each of {} nodes, in the namespace {namespace}", nodes.len()));
+    let mut service = json!(null);
+    for object in workload::foundation(namespace) {
+        service = persist(async || Ok(api.apply(&object).await?)).await?;
+    }
+    for (number, node) in nodes.iter().enumerate() {
+        persist(async || Ok(api.apply(&workload::pod(namespace, number, &node.name, &args.image)).await?)).await?;
+    }
+    let mut waiting = Waiting::new();
+    let pods = wait::until(args.timeout.unsigned_abs(), async || {
+        let pods = persist(async || Ok(api.list(&format!("/api/v1/namespaces/{namespace}/pods")).await?)).await?;
+        for pod in &pods {
+            match node_health::pod_health(api, pod).await? {
+                PodHealth::Ready => {}
+                PodHealth::Starting(reason) => {
+                    return Ok(waiting.on(format!("the pod on {}: {reason}", Pod::read(pod).node)));
+                }
+                PodHealth::NoImage(reason) => {
+                    bail!("{reason}. Choose an image that the nodes have, or can pull, with --image")
+                }
+            }
+        }
+        Ok(Attempt::Done(pods.iter().map(Pod::read).collect::<Vec<_>>()))
+    })
+    .await?;
+    waiting.on::<()>("running the checks".into());
+    Ok(checks::run(api, namespace, &pods, service["spec"]["clusterIP"].as_str().unwrap_or_default()).await)
+}
+
+async fn clean_up(api: &Api, namespace: &str) -> Result<()> {
+    let path = path_of(&workload::foundation(namespace)[0]);
+    let mut waiting = Waiting::new();
+    // The namespace's controller is slow to start, and has less to do this way.
+    let _ = api.delete(&format!("{path}/pods")).await;
+    persist(async || Ok(api.delete(&path).await?)).await?;
+    wait::until(Duration::from_secs(90), async || {
+        anyhow::Ok(if matches!(api.get(&path).await, Ok(None)) {
+            Attempt::Done(())
+        } else {
+            waiting.on("cleaning up".into())
+        })
+    })
+    .await
+}

@@ -1,0 +1,156 @@
+//! What `verify` asks of its pods.
+
+use std::net::{IpAddr, SocketAddr};
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use barque_cluster::api::Api;
+use barque_cluster::https::{Connection, Tls};
+use barque_cluster::wait::{self, Attempt, TimedOut};
+use barque_plan::nodes::items;
+use barque_plan::workload::{PORT, SERVICE};
+use futures_util::stream::{self, StreamExt};
+use serde_json::Value;
+
+/// Rules and DNS records for new pods take a moment to arrive everywhere.
+const PATIENCE: Duration = Duration::from_secs(20);
+const AT_ONCE: usize = 16;
+/// In a larger cluster each pod calls this many others, and each is called as often.
+const PEERS: usize = 5;
+const ACCOUNT: &str = "/var/run/secrets/kubernetes.io/serviceaccount";
+
+pub struct Check {
+    pub name: &'static str,
+    pub passed: bool,
+    pub detail: String,
+}
+
+pub struct Pod {
+    name: String,
+    pub node: String,
+    addresses: Vec<IpAddr>,
+}
+
+impl Pod {
+    pub fn read(pod: &Value) -> Self {
+        let text = |value: &Value| value.as_str().unwrap_or_default().to_owned();
+        let addresses =
+            items(&pod["status"]["podIPs"]).filter_map(|entry| entry["ip"].as_str()?.parse().ok()).collect();
+        Self { name: text(&pod["metadata"]["name"]), node: text(&pod["spec"]["nodeName"]), addresses }
+    }
+}
+
+/// Tries every case until it passes or patience runs out. `success` follows the count of cases.
+async fn check<T>(
+    name: &'static str,
+    success: &str,
+    cases: Vec<(String, T)>,
+    attempt: impl AsyncFn(&T) -> Result<()>,
+) -> Check {
+    let run = async |(label, case): &(String, T)| {
+        let tried = wait::until(PATIENCE, async || {
+            Ok::<_, TimedOut>(
+                attempt(case).await.map_or_else(|error| Attempt::NotYet(error.to_string()), Attempt::Done),
+            )
+        });
+        tried.await.err().map(|late| format!("{label}: {}", late.cause.lines().next().unwrap_or_default()))
+    };
+    let failures: Vec<String> =
+        stream::iter(&cases).map(run).buffered(AT_ONCE).filter_map(std::future::ready).collect().await;
+    let detail = match failures.first() {
+        None => format!("{} {success}", cases.len()),
+        Some(first) => format!("{} of {} failed; {first}", failures.len(), cases.len()),
+    };
+    Check { name, passed: failures.is_empty(), detail }
+}
+
+pub async fn run(api: &Api, namespace: &str, pods: &[Pod], service_address: &str) -> Vec<Check> {
+    let each = || pods.iter().map(|pod| (pod.node.clone(), pod)).collect::<Vec<_>>();
+    let busybox = async |pod: &Pod, words: &[&str]| {
+        anyhow::Ok(api.exec(namespace, &pod.name, &[&["busybox"], words].concat()).await?)
+    };
+    // Each pod serves its own name. Debian's build of wget crashes on its own timeout flag.
+    let fetch = async |pod: &Pod, authority: &str| {
+        let fetched = busybox(
+            pod,
+            &["timeout", "3", "busybox", "wget", "-q", "-Y", "off", "-O", "-", &format!("http://{authority}/")],
+        )
+        .await;
+        fetched.map_err(|error| {
+            if error.to_string().contains("exit code 143") {
+                anyhow::anyhow!("no answer from {authority}")
+            } else {
+                error
+            }
+        })
+    };
+    let reaches_service = async |pod: &Pod, authority: &str| {
+        let answer = fetch(pod, authority).await?;
+        ensure!(pods.iter().any(|pod| pod.name == answer), "something else answered");
+        Ok(())
+    };
+    let logs = check("logs", "nodes return a pod's log", each(), async |pod| {
+        let log = api.get(&format!("/api/v1/namespaces/{namespace}/pods/{}/log", pod.name)).await?;
+        ensure!(
+            log.as_ref().and_then(Value::as_str).is_some_and(|log| log.contains(&pod.name)),
+            "the log lacks what the pod printed"
+        );
+        Ok(())
+    });
+    let exec = check("exec", "nodes run a command in a pod", each(), async |pod| {
+        ensure!(busybox(pod, &["hostname"]).await? == pod.name, "another pod answered");
+        Ok(())
+    });
+    let (logs, exec) = tokio::join!(logs, exec);
+    if !exec.passed {
+        let unchecked = ["pod-to-pod", "service", "dns", "api"].map(|name| Check {
+            name,
+            passed: false,
+            detail: "not checked, because it needs exec".into(),
+        });
+        return [logs, exec].into_iter().chain(unchecked).collect();
+    }
+
+    let peers =
+        |at: usize| (1..pods.len().clamp(2, PEERS + 1)).map(move |step| (&pods[at], &pods[(at + step) % pods.len()]));
+    let pairs = (0..pods.len()).flat_map(peers).flat_map(|(from, to)| {
+        to.addresses.iter().map(move |address| (format!("{} to {}", from.node, to.node), (from, to, *address)))
+    });
+    let across = if pods.len() > 1 {
+        "paths between nodes carry traffic"
+    } else {
+        "path within the only node carries traffic; none across nodes was checked"
+    };
+    let pod_to_pod = check("pod-to-pod", across, pairs.collect(), async |(from, to, address)| {
+        ensure!(fetch(from, &SocketAddr::from((*address, PORT)).to_string()).await? == to.name, "another pod answered");
+        Ok(())
+    });
+    let authority = service_address
+        .parse::<IpAddr>()
+        .map_or(service_address.into(), |address| SocketAddr::from((address, PORT)).to_string());
+    let service = check("service", "nodes reach a Service by its address", each(), async |pod| {
+        reaches_service(pod, &authority).await
+    });
+    let dns = check("dns", "nodes reach it by its name", each(), async |pod| {
+        reaches_service(pod, &format!("{SERVICE}.{namespace}.svc:{PORT}")).await
+    });
+    // busybox verifies no certificate, so the pod only carries the bytes and TLS is spoken here.
+    let in_cluster = check("api", "nodes reach the API with a pod's own token and CA", each(), async |pod| {
+        let (ca, token) = (
+            busybox(pod, &["cat", &format!("{ACCOUNT}/ca.crt")]).await?,
+            busybox(pod, &["cat", &format!("{ACCOUNT}/token")]).await?,
+        );
+        let dial =
+            ["busybox", "sh", "-c", r#"exec busybox nc -w 5 "$KUBERNETES_SERVICE_HOST" "$KUBERNETES_SERVICE_PORT""#];
+        let (stream, _guard) = api.pipe(namespace, &pod.name, &dial).await?;
+        let mut connection = Connection::over(stream, "kubernetes".into(), &Tls::trusting(&ca, None)?)
+            .await
+            .context("no TLS connection to the API's Service")?;
+        connection.bearer = Some(token.into());
+        let status = connection.get("/api").await?.status;
+        ensure!(status == 200, "the API answered {status}");
+        Ok(())
+    });
+    let (pod_to_pod, service, dns, in_cluster) = tokio::join!(pod_to_pod, service, dns, in_cluster);
+    vec![logs, exec, pod_to_pod, service, dns, in_cluster]
+}

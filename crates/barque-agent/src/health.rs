@@ -146,6 +146,9 @@ impl<'a> Probe<'a> {
         let status =
             client.status().await.map_err(|error| anyhow!("it does not serve clients yet ({})", error.message))?;
         self.etcd = Some(client);
+        let percent = (status.database_bytes.saturating_mul(100) / self.agent.copy.borrow().state.spec.etcd_quota())
+            .min(100) as u8;
+        update(&self.agent.report, |report| report.etcd_percent_used = Some(percent));
         // An alarm is reported, but does not hold back the API server, which can still read.
         let alarms: Vec<_> = status.errors.iter().filter(|error| error.contains("alarm")).collect();
         self.agent.note("etcd", if alarms.is_empty() { Ok(()) } else { Err(anyhow!(barque_core::list(alarms))) });

@@ -14,8 +14,8 @@ use barque_core::state::Phase;
 use barque_core::stored::Stored;
 use barque_host::balancer::{Balancer, Health};
 use barque_host::files;
+use barque_plan::doctor::roster::{SLICES, advertised};
 use barque_plan::record;
-use serde_json::Value;
 use tokio::net::TcpListener;
 use tokio::sync::{Notify, watch};
 use tokio::time::{sleep, timeout};
@@ -25,8 +25,6 @@ const PROBE_EVERY: Duration = Duration::from_millis(400);
 const SLOW: Duration = Duration::from_millis(400);
 const SILENT: Duration = Duration::from_millis(1800);
 const READY_DEADLINE: Duration = Duration::from_secs(4);
-const SLICES: &str = "/apis/discovery.k8s.io/v1/namespaces/default/endpointslices?labelSelector=kubernetes.io%2Fservice-name%3Dkubernetes";
-
 pub fn saved(path: &Path) -> Option<Backends> {
     Backends::decode(&files::read(path).ok()??).ok()
 }
@@ -90,17 +88,10 @@ pub async fn servers_of(api: &Api) -> Result<Vec<Endpoint>> {
         Some(status) => {
             status.masters.into_iter().filter(|master| master.phase == Phase::Active).map(|master| master.api).collect()
         }
-        None => api.list(SLICES).await?.iter().flat_map(servers_in_slice).collect(),
+        None => api.list(SLICES).await?.iter().flat_map(advertised).collect(),
     };
     anyhow::ensure!(!servers.is_empty(), "the cluster lists no API server");
     Ok(servers)
-}
-
-fn servers_in_slice(slice: &Value) -> Vec<Endpoint> {
-    let port = slice["ports"][0]["port"].as_u64().and_then(|port| u16::try_from(port).ok());
-    let server =
-        |endpoint: &Value| Some(Endpoint { host: endpoint["addresses"][0].as_str()?.parse().ok()?, port: port? });
-    slice["endpoints"].as_array().into_iter().flatten().filter_map(server).collect()
 }
 
 async fn serve(listener: TcpListener, mut list: watch::Receiver<Backends>) -> Result<Infallible> {

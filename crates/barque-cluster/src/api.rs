@@ -3,19 +3,20 @@
 mod exec;
 mod watch;
 
-use std::path::Path;
 use std::time::Duration;
 
-use barque_core::identity::KeyedCertificate;
-use barque_core::names::{API_TLS_NAME, Endpoint};
-use barque_core::token::BootstrapToken;
-use base64::prelude::{BASE64_STANDARD as BASE64, Engine};
+use barque_core::names::Endpoint;
 use http::Method;
 use http_body_util::BodyExt;
+use hyper_rustls::{FixedServerNameResolver, HttpsConnectorBuilder};
+use hyper_util::client::legacy::Client;
+use hyper_util::rt::{TokioExecutor, TokioTimer};
 use kube::client::Body;
-use kube::config::{KubeConfigOptions, Kubeconfig};
 use serde_json::Value;
 pub use watch::Mirror;
+
+pub use crate::route::Login;
+use crate::route::Route;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
@@ -48,73 +49,54 @@ fn bad_config(error: impl std::error::Error + 'static) -> Error {
     Error::Config(barque_core::causes(&error))
 }
 
-pub enum Login<'a> {
-    Certificate(&'a KeyedCertificate),
-    Token(&'a BootstrapToken),
-}
-
 #[derive(Clone)]
 pub struct Api {
     client: kube::Client,
-    config: kube::Config,
+    route: Route,
     server: String,
 }
 
 impl Api {
-    /// For traffic inside the cluster, which never goes through a proxy.
     pub fn direct(server: &Endpoint, ca: &str, login: &Login<'_>) -> Result<Self, Error> {
-        let mut config = kube::Config::new(server.url().parse().map_err(bad_config)?);
-        config.root_cert = Some(barque_pki::tls::certificates(ca).map_err(bad_config)?);
-        config.tls_server_name = Some(API_TLS_NAME.into());
-        config.proxy_url = None;
-        match login {
-            Login::Certificate(leaf) => {
-                config.auth_info.client_certificate_data = Some(BASE64.encode(&leaf.certificate));
-                config.auth_info.client_key_data = Some(BASE64.encode(leaf.key.expose()).into());
-            }
-            Login::Token(token) => config.auth_info.token = Some(token.expose().into()),
-        }
-        Self::new(config)
+        Self::over(Route::direct(server, ca, login))
     }
 
-    /// Reads `path`, or else the files that kubectl would read.
-    pub async fn from_kubeconfig(path: Option<&Path>) -> Result<Self, Error> {
-        let file = path.map_or_else(Kubeconfig::read, Kubeconfig::read_from).map_err(|error| match error {
-            // The parser's message quotes the file, keys and all.
-            kube::config::KubeconfigError::Parse(_) => {
-                Error::Config("the kubeconfig is not valid; `kubectl config view` shows where".into())
+    pub fn over(route: Route) -> Result<Self, Error> {
+        let (dialler, sender) = (route.clone(), route.clone());
+        let tcp = tower::service_fn(move |_: http::Uri| {
+            let route = dialler.clone();
+            async move { tokio::time::timeout(CONNECT_TIMEOUT, route.dial()).await.map_err(|_| "no answer")? }
+        });
+        let connector = HttpsConnectorBuilder::new()
+            .with_tls_config(
+                barque_pki::tls::client(&route.roots, route.certificate.as_ref(), &[]).map_err(bad_config)?,
+            )
+            .https_only()
+            .with_server_name_resolver(FixedServerNameResolver::new(
+                route.tls_name.to_string().try_into().map_err(bad_config)?,
+            ))
+            .enable_http1()
+            .wrap_connector(tcp);
+        let pool = Client::builder(TokioExecutor::new()).pool_timer(TokioTimer::new()).build(connector);
+        let service = tower::service_fn(move |mut request: http::Request<Body>| {
+            let (pool, route) = (pool.clone(), sender.clone());
+            async move {
+                *request.uri_mut() = format!("{}{}", route.url(), request.uri()).parse()?;
+                route.add_headers(request.headers_mut())?;
+                Ok::<_, tower::BoxError>(pool.request(request).await?)
             }
-            other => bad_config(other),
-        })?;
-        let names_a_proxy =
-            file.clusters.iter().any(|named| named.cluster.as_ref().is_some_and(|cluster| cluster.proxy_url.is_some()));
-        let mut config =
-            kube::Config::from_custom_kubeconfig(file, &KubeConfigOptions::default()).await.map_err(bad_config)?;
-        // The shell's proxy variables are for downloads.
-        config.proxy_url = config.proxy_url.filter(|_| names_a_proxy);
-        Self::new(config)
-    }
-
-    fn new(mut config: kube::Config) -> Result<Self, Error> {
-        config.connect_timeout = Some(CONNECT_TIMEOUT);
-        // Its own retries would hide an unready server for minutes.
-        config.default_retry = false;
-        let server = config.cluster_url.to_string().trim_end_matches('/').to_owned();
-        Ok(Self { client: kube::Client::try_from(config.clone()).map_err(bad_config)?, config, server })
+        });
+        Ok(Self { client: kube::Client::new(service, "default"), server: route.url(), route })
     }
 
     /// The same credentials and CA, at another address of the same cluster.
     pub fn rerouted(&self, server: &Endpoint) -> Result<Self, Error> {
-        let mut config = self.config.clone();
-        config.cluster_url = server.url().parse().map_err(bad_config)?;
-        config.tls_server_name = Some(API_TLS_NAME.into());
-        config.proxy_url = None;
-        Self::new(config)
+        Self::over(self.route.to(server))
     }
 
     /// The CAs that the server is checked against, in PEM.
     pub fn ca(&self) -> Option<String> {
-        self.config.root_cert.as_deref().map(barque_pki::tls::to_pem)
+        self.route.ca().map(str::to_owned)
     }
 
     /// The URL that requests go to.
@@ -124,7 +106,7 @@ impl Api {
 
     fn transport(&self, error: &(dyn std::error::Error + 'static)) -> Error {
         let root = std::iter::successors(Some(error), |&error| error.source()).last().unwrap_or(error);
-        Error::Transport { server: self.server.clone(), cause: root.to_string() }
+        Error::Transport { server: self.server.clone(), cause: crate::https::in_words(root) }
     }
 
     async fn in_time<T>(&self, request: impl Future<Output = Result<T, Error>>) -> Result<T, Error> {
@@ -141,7 +123,7 @@ impl Api {
     }
 
     async fn open(&self, method: Method, path: &str, body: Option<(&str, &Value)>) -> Result<Body, Error> {
-        let request = http::Request::builder().method(method).uri(path).header("user-agent", "barque");
+        let request = http::Request::builder().method(method).uri(path);
         let request = match body {
             Some((kind, value)) => request.header("content-type", kind).body(value.to_string().into_bytes().into()),
             None => request.body(Body::empty()),
@@ -157,7 +139,11 @@ impl Api {
     }
 
     async fn call(&self, method: Method, path: &str, body: Option<(&str, &Value)>) -> Result<Value, Error> {
-        self.in_time(async { self.json(self.open(method, path, body).await?).await }).await
+        let attempt = || self.in_time(async { self.json(self.open(method.clone(), path, body).await?).await });
+        match attempt().await {
+            Err(error) if error.code() == Some(401) && self.route.renew().await => attempt().await,
+            outcome => outcome,
+        }
     }
 
     pub async fn get(&self, path: &str) -> Result<Option<Value>, Error> {

@@ -96,7 +96,9 @@ async fn request(server: &Endpoint, tls: &Tls, path: &str) -> Result<Reply, Erro
     let unreachable = |cause: String| Error::Unreachable { server: server.clone(), cause };
     match tokio::time::timeout(REQUEST_TIMEOUT, https::get(server, tls, path)).await {
         Ok(Ok(reply)) => Ok(reply),
-        Ok(Err(https::Error::Untrusted(cause))) => Err(Error::Impostor { server: server.clone(), cause }),
+        Ok(Err(https::Error::Untrusted(cause))) => {
+            Err(Error::Impostor { server: server.clone(), cause: cause.to_string() })
+        }
         Ok(Err(error)) => Err(unreachable(error.to_string())),
         Err(_) => Err(unreachable("no answer in time".into())),
     }

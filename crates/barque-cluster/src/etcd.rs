@@ -66,6 +66,7 @@ pub struct Lease(u64);
 pub struct Status {
     pub member: u64,
     pub leader: Option<u64>,
+    pub database_bytes: u64,
     /// Alarms, and the lack of a leader.
     pub errors: Vec<String>,
 }
@@ -263,6 +264,7 @@ impl Client {
         Ok(Status {
             member: response.header.unwrap_or_default().member_id,
             leader: (response.leader != 0).then_some(response.leader),
+            database_bytes: response.db_size,
             errors: response.errors,
         })
     }

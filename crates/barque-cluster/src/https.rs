@@ -1,13 +1,14 @@
 //! One HTTPS connection to one server, for when it matters which server answers and with what
-//! certificate. It never uses a proxy. Callers set the deadline.
+//! certificate. Callers set the deadline.
 
 use std::sync::Arc;
 
 use barque_core::certs::CertificateInfo;
 use barque_core::names::{API_TLS_NAME, Endpoint};
 use barque_core::secret::Secret;
+use barque_pki::tls::Rejection;
 use bytes::Bytes;
-use http_body_util::{BodyExt, Empty, Limited};
+use http_body_util::{BodyExt, Empty, Full, Limited};
 use hyper::client::conn::http1::{self, SendRequest};
 use hyper_util::rt::TokioIo;
 use jiff::Timestamp;
@@ -18,20 +19,34 @@ use tokio::net::TcpStream;
 use tokio::task::JoinHandle;
 use tokio_rustls::TlsConnector;
 
-const LARGEST_BODY: usize = 4 << 20;
+use crate::route::Route;
+
+/// An API server's metrics grow with its kinds of object.
+const LARGEST_BODY: usize = 64 << 20;
+/// Any of these proves an API server: a kubelet's certificate may come from the same CA, but holds none.
+const API_NAMES: [&str; 3] = [API_TLS_NAME, "kubernetes.default", "kubernetes.default.svc"];
 
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
 pub enum Error {
     #[error("{0}")]
     Connect(String),
-    #[error("its certificate is not trusted: {0}")]
-    Untrusted(String),
+    #[error(transparent)]
+    Untrusted(Box<Rejection>),
     #[error("{0}")]
     Exchange(String),
 }
 
 fn exchange(error: impl std::error::Error + 'static) -> Error {
     Error::Exchange(barque_core::causes(&error))
+}
+
+/// rustls prints a verifier's own error as a dump of its fields.
+pub(crate) fn in_words(error: &(dyn std::error::Error + 'static)) -> String {
+    let layers = std::iter::successors(error.downcast_ref::<std::io::Error>(), |outer| outer.get_ref()?.downcast_ref());
+    layers
+        .into_iter()
+        .find_map(Rejection::within)
+        .map_or_else(|| error.to_string(), |rejection| format!("{rejection}; `barque doctor` says more"))
 }
 
 /// How to speak TLS to a server.
@@ -59,9 +74,10 @@ pub struct Reply {
 }
 
 pub struct Connection {
-    sender: SendRequest<Empty<Bytes>>,
+    sender: SendRequest<Full<Bytes>>,
     driver: JoinHandle<Result<(), hyper::Error>>,
     authority: String,
+    route: Option<Route>,
     /// Sent with every request.
     pub bearer: Option<Secret>,
     pub certificate: CertificateInfo,
@@ -83,24 +99,54 @@ impl Connection {
         Self::over(tcp, server.to_string(), tls).await
     }
 
+    /// With the route's credentials, to a server that holds its name or one of the API's own.
+    pub async fn along(route: &Route) -> Result<Self, Error> {
+        let tls = barque_pki::tls::client(&route.roots, route.certificate.as_ref(), &API_NAMES).map_err(exchange)?;
+        let tcp = route.dial().await.map_err(|error| {
+            Error::Connect(
+                std::iter::successors(Some(&*error as &dyn std::error::Error), |&error| error.source())
+                    .last()
+                    .map(ToString::to_string)
+                    .unwrap_or_default(),
+            )
+        })?;
+        let mut connection = Self::handshake(
+            tcp.into_inner(),
+            route.server.to_string(),
+            &Tls(Arc::new(tls)),
+            route.tls_name.to_string(),
+        )
+        .await?;
+        connection.route = Some(route.clone());
+        Ok(connection)
+    }
+
     pub async fn over(
         transport: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
         authority: String,
         tls: &Tls,
     ) -> Result<Self, Error> {
-        let name = ServerName::try_from(API_TLS_NAME).map_err(exchange)?;
-        let stream =
-            TlsConnector::from(Arc::clone(&tls.0)).connect(name, transport).await.map_err(|error| {
-                match error.get_ref().and_then(|inner| inner.downcast_ref()) {
-                    Some(rustls::Error::InvalidCertificate(reason)) => Error::Untrusted(reason.to_string()),
-                    _ => exchange(error),
-                }
-            })?;
+        Self::handshake(transport, authority, tls, API_TLS_NAME.into()).await
+    }
+
+    async fn handshake(
+        transport: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
+        authority: String,
+        tls: &Tls,
+        name: String,
+    ) -> Result<Self, Error> {
+        let name = ServerName::try_from(name).map_err(exchange)?;
+        let stream = TlsConnector::from(Arc::clone(&tls.0)).connect(name, transport).await.map_err(|error| {
+            match Rejection::within(&error) {
+                Some(rejection) => Error::Untrusted(rejection.clone().into()),
+                None => exchange(error),
+            }
+        })?;
         let der =
             stream.get_ref().1.peer_certificates().and_then(<[_]>::first).map(|der| der.as_ref()).unwrap_or_default();
         let certificate = barque_pki::inspect::describe(der).map_err(exchange)?;
         let (sender, connection) = http1::handshake(TokioIo::new(stream)).await.map_err(exchange)?;
-        Ok(Self { sender, driver: tokio::spawn(connection), authority, bearer: None, certificate })
+        Ok(Self { sender, driver: tokio::spawn(connection), authority, route: None, bearer: None, certificate })
     }
 
     pub fn is_closed(&self) -> bool {
@@ -108,11 +154,25 @@ impl Connection {
     }
 
     pub async fn get(&mut self, path: &str) -> Result<Reply, Error> {
-        let mut request = http::Request::get(path).header("host", &self.authority).header("user-agent", "barque");
+        self.send(path, "application/json, */*", None).await
+    }
+
+    /// A GET, or with a body a POST.
+    pub async fn send(&mut self, path: &str, accept: &str, body: Option<&serde_json::Value>) -> Result<Reply, Error> {
+        let path = format!("{}{path}", self.route.as_ref().map_or("", |route| &route.prefix));
+        let mut request = if body.is_some() {
+            http::Request::post(path).header("content-type", "application/json")
+        } else {
+            http::Request::get(path)
+        };
+        request = request.header("host", &self.authority).header("user-agent", "barque").header("accept", accept);
         if let Some(token) = &self.bearer {
             request = request.header("authorization", format!("Bearer {}", token.expose()));
         }
-        let request = request.body(Empty::new());
+        if let Some((route, headers)) = self.route.as_ref().zip(request.headers_mut()) {
+            route.add_headers(headers).map_err(exchange)?;
+        }
+        let request = request.body(Full::from(body.map(ToString::to_string).unwrap_or_default()));
         self.sender.ready().await.map_err(exchange)?;
         let (head, body) = self.sender.send_request(request.map_err(exchange)?).await.map_err(exchange)?.into_parts();
         let body =

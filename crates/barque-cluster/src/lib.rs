@@ -6,5 +6,6 @@ pub mod discovery;
 pub mod etcd;
 mod grpc;
 pub mod https;
+pub mod route;
 pub mod store;
 pub mod wait;

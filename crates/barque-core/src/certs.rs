@@ -103,6 +103,15 @@ pub struct CertificateInfo {
     pub sha256: String,
 }
 
+/// Why a server's certificate is not believed.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Flaw {
+    Foreign,
+    /// It does chain to the CA, but not at this time.
+    OutOfDate,
+    WrongName,
+}
+
 /// The kinds of key that kubeadm's `encryptionAlgorithm` offers.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub enum KeyAlgorithm {

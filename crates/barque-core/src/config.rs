@@ -4,6 +4,7 @@
 //! turned into a [`Config`]. The same table gives the JSON Schema and the suggestions.
 
 mod kubeadm;
+pub mod kubeconfig;
 mod own;
 mod shape;
 #[cfg(test)]

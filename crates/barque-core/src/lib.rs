@@ -24,4 +24,4 @@ pub mod version;
 pub mod worker;
 pub mod yaml;
 
-pub use text::{Invalid, causes, list, merge};
+pub use text::{Invalid, causes, list, merge, shell_word};

@@ -26,6 +26,9 @@ pub struct Report {
     /// The certificate that the API server presented on the latest handshake.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub served: Option<CertificateInfo>,
+    /// How much of its quota this member's database takes.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub etcd_percent_used: Option<u8>,
     /// The most recent repairs, oldest first.
     pub repairs: Vec<Repair>,
     /// Whatever keeps the agent from doing its work.

@@ -201,6 +201,12 @@ impl ClusterSpec {
         }
     }
 
+    /// In bytes. etcd takes zero for its default.
+    pub fn etcd_quota(&self) -> u64 {
+        let set = self.etcd.extra_args.0.iter().rfind(|arg| arg.name == "quota-backend-bytes");
+        set.and_then(|arg| arg.value.parse().ok()).filter(|&bytes| bytes > 0).unwrap_or(2 << 30)
+    }
+
     /// The rules that span several fields.
     pub fn validate(&self) -> Result<(), Invalid> {
         if self.api_server.cert_sans.len() > MAX_EXTRA_NAMES {

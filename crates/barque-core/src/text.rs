@@ -53,3 +53,13 @@ pub fn merge(base: &mut serde_json::Value, over: &serde_json::Value) {
         (base, over) => *base = over.clone(),
     }
 }
+
+/// One word for a POSIX shell.
+pub fn shell_word(word: &str) -> String {
+    let is_plain = |character: char| character.is_ascii_alphanumeric() || "_-./:=@,+".contains(character);
+    if !word.is_empty() && word.chars().all(is_plain) {
+        word.into()
+    } else {
+        format!("'{}'", word.replace('\'', r"'\''"))
+    }
+}

@@ -86,12 +86,14 @@ pub fn form(masters: &[&Host<'_>], balancer: &Host<'_>) {
     });
     let (endpoint, key) = (format!("{}:6443", balancer.address), "ab".repeat(32));
     let config = format!(
-        "# A comment, or kubeadm takes the file for JSON.
+        "# Without a comment first, kubeadm takes a document for JSON.
 {{apiVersion: kubeadm.k8s.io/v1beta4, kind: InitConfiguration, certificateKey: {key}, bootstrapTokens: [{{token: {TOKEN}}}], skipPhases: [addon]}}
 ---
+#
 {{apiVersion: kubeadm.k8s.io/v1beta4, kind: ClusterConfiguration, kubernetesVersion: v1.34.3, controlPlaneEndpoint: '{endpoint}',
  etcd: {{local: {{imageTag: 3.5.16-0}}}}, apiServer: {{extraArgs: [{{name: encryption-provider-config, value: {ENCRYPTION}}}]}}}}
 ---
+#
 {{apiVersion: kubelet.config.k8s.io/v1beta1, kind: KubeletConfiguration, {LAB_KUBELET}}}
 "
     );

@@ -54,11 +54,27 @@ pub fn describe_pem(text: &str) -> Result<CertificateInfo, Error> {
     describe(pem_text::first(text, CERTIFICATE)?.contents())
 }
 
+/// Describes every certificate in a bundle.
+pub fn describe_all(bundle: &str) -> Result<Vec<CertificateInfo>, Error> {
+    pem_text::blocks(bundle, CERTIFICATE)?.iter().map(|block| describe(block.contents())).collect()
+}
+
 /// The pin of each certificate in a bundle, with that certificate alone in PEM.
 pub fn pins(bundle: &str) -> Result<Vec<(CaPin, String)>, Error> {
     let pin =
         |block: pem::Pem| Ok((CaPin(sha256(parse(block.contents())?.public_key().raw)), pem_text::encode(&[block])));
     pem_text::blocks(bundle, CERTIFICATE)?.into_iter().map(pin).collect()
+}
+
+/// A user's certificate chain and key, in normal form, provided that they belong together.
+pub fn pair(certificate: &str, key: &str) -> Result<KeyedCertificate, Error> {
+    let (blocks, block) = (pem_text::blocks(certificate, CERTIFICATE)?, pem_text::first(key, "PRIVATE KEY")?);
+    let key = barque_core::secret::Secret::from(pem_text::encode(&[block]));
+    // A client's key may be of a kind that barque does not sign with, and is then left to the handshake.
+    match keys::public_der(&key) {
+        Ok(public) if parse(blocks[0].contents())?.public_key().raw != public => Err(Error::KeyMismatch),
+        _ => Ok(KeyedCertificate { certificate: pem_text::encode(&blocks), key }),
+    }
 }
 
 /// Splits a file that holds both a certificate and its key, as the kubelet writes them.

@@ -16,6 +16,16 @@ pub fn verify(token: &BootstrapToken, payload: &str, signature: &str) -> bool {
     constant_time::verify_slices_are_equal(sign(token, payload).as_bytes(), signature.as_bytes()).is_ok()
 }
 
+/// The id of the key that signed a service-account token, and its issuer. Nothing is verified.
+pub fn signer(token: &barque_core::secret::Secret) -> Option<(String, String)> {
+    let mut parts = token
+        .expose()
+        .split('.')
+        .map(|part| serde_json::from_slice::<serde_json::Value>(&BASE64.decode(part).ok()?).ok());
+    let (header, claims) = (parts.next()??, parts.next()??);
+    Some((header["kid"].as_str()?.into(), claims["iss"].as_str()?.into()))
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -4,6 +4,7 @@ pub mod approval;
 pub mod certificates;
 pub mod commands;
 pub mod dns;
+pub mod doctor;
 pub mod enrol;
 pub mod files;
 pub mod kubeconfig;

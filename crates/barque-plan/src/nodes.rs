@@ -29,6 +29,8 @@ pub struct Node {
     #[serde(skip)]
     pub pod_ranges: Vec<IpNet>,
     pub version: String,
+    #[serde(skip)]
+    pub kubelet_port: u16,
     pub is_master: bool,
     pub has_agent: bool,
     pub is_ready: bool,
@@ -75,6 +77,10 @@ impl Node {
                 .collect(),
             pod_ranges: items(&object["spec"]["podCIDRs"]).filter_map(parsed).collect(),
             version: text(&status["nodeInfo"]["kubeletVersion"]),
+            kubelet_port: status["daemonEndpoints"]["kubeletEndpoint"]["Port"]
+                .as_u64()
+                .and_then(|port| port.try_into().ok())
+                .unwrap_or(0),
             is_master: metadata["labels"].get(MASTER_ROLE).is_some(),
             has_agent: metadata["labels"].get(AGENT_LABEL).is_some(),
             is_ready: ready["status"] == "True",

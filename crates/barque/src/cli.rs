@@ -6,8 +6,8 @@ use anyhow::Result;
 use clap::{Parser, Subcommand};
 
 use crate::commands::{
-    agent, certs, config, down, init, join, kubeconfig, kubectl, logs, node, proxy, reset, san, status, token, up,
-    verify,
+    agent, certs, config, doctor, down, init, join, kubeconfig, kubectl, logs, node, proxy, reset, san, status, token,
+    up, verify,
 };
 use crate::context::{Context, Globals};
 
@@ -41,6 +41,8 @@ enum Command {
     Token(token::Command),
     /// Show the health of masters and nodes, and what was repaired
     Status,
+    /// Find what differs between the masters of any cluster, and say how to mend it
+    Doctor(doctor::Args),
     /// Prove, with a test workload, that pods, Services and DNS work on any cluster
     Verify(verify::Args),
     /// Print a component's log
@@ -103,6 +105,7 @@ impl Cli {
             Command::Join(args) => join::run(context, args).await,
             Command::Token(command) => token::run(context, command).await,
             Command::Status => status::run(context).await,
+            Command::Doctor(args) => doctor::run(context, args).await,
             Command::Verify(args) => verify::run(context, args).await,
             Command::Config(command) => config::run(context, command).await,
             Command::Logs(args) => logs::run(context, args).await,

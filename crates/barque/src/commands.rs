@@ -3,6 +3,7 @@
 pub mod agent;
 pub mod certs;
 pub mod config;
+pub mod doctor;
 pub mod down;
 pub mod init;
 pub mod join;

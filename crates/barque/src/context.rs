@@ -6,6 +6,7 @@ use std::time::Duration;
 use anyhow::{Context as _, Result, bail};
 use barque_agent::records::{Node, Records, passing_certificate};
 use barque_cluster::api::{self, Api, Login};
+use barque_cluster::route::Route;
 use barque_cluster::wait::{self, Attempt};
 use barque_core::Invalid;
 use barque_core::layout::Layout;
@@ -49,6 +50,9 @@ pub struct Globals {
     /// Act on this kubeconfig's cluster, not on this machine's
     #[arg(long, global = true, value_name = "FILE")]
     kubeconfig: Option<PathBuf>,
+    /// Act on this context of the kubeconfig, not on its current one
+    #[arg(long, global = true, value_name = "NAME", hide_short_help = true)]
+    context: Option<String>,
     /// The format of the result
     #[arg(short, long, global = true, value_name = "FORMAT", default_value = "text")]
     output: Output,
@@ -136,6 +140,15 @@ impl Context {
         self.globals.kubeconfig.as_deref()
     }
 
+    /// Whether the user chose a cluster other than this machine's own.
+    pub fn is_remote(&self) -> bool {
+        self.globals.kubeconfig.is_some() || self.globals.context.is_some()
+    }
+
+    pub fn kube_context(&self) -> Option<&str> {
+        self.globals.context.as_deref()
+    }
+
     /// Prints the result in the format that was asked for.
     pub fn print(&self, json: &Value, text: &str) {
         match self.globals.output {
@@ -209,7 +222,7 @@ impl Context {
 
     /// The masters on this machine; none if the user named a kubeconfig.
     pub fn local_masters(&self) -> Result<Vec<Records>> {
-        if self.kubeconfig().is_some() {
+        if self.is_remote() {
             return Ok(Vec::new());
         }
         let (loaded, failed): (Vec<_>, Vec<_>) = [vec![self.layout.clone()], self.up_layouts()?]
@@ -227,10 +240,8 @@ impl Context {
 
     /// For commands that need the cluster's keys.
     pub fn required_master(&self) -> Result<Records> {
-        let absent = match self.kubeconfig() {
-            Some(_) => "this command needs the cluster's keys, which a kubeconfig does not give. Run it on a master, without --kubeconfig".into(),
-            None if self.layout.worker_copy().exists() => "this host is a worker. Run this on a master".into(),
-None => format!("{} holds no cluster. Run this on a master (as root, if barque runs as root there), or start one with `barque up`", self.layout.root().display()),
+        let absent = match self.is_remote() { true => "this command needs the cluster's keys, which a kubeconfig does not give. Run it on a master, without --kubeconfig".into(),
+            false if self.layout.worker_copy().exists() => "this host is a worker. Run this on a master".into(), false => format!("{} holds no cluster. Run this on a master (as root, if barque runs as root there), or start one with `barque up`", self.layout.root().display()),
         };
         Ok(self.local_master()?.ok_or(Invalid(absent))?)
     }
@@ -245,27 +256,34 @@ None => format!("{} holds no cluster. Run this on a master (as root, if barque r
         }
     }
 
-    /// The cluster of `--kubeconfig`; else this machine's; else the one that kubectl would use.
     pub async fn api(&self) -> Result<Api> {
+        Ok(Api::over(self.route().await?)?)
+    }
+
+    /// To the cluster of `--kubeconfig` or `--context`; else this machine's; else the one that kubectl would use.
+    pub async fn route(&self) -> Result<Route> {
         let Some(records) = self.local_master()? else {
-            let api = Api::from_kubeconfig(self.kubeconfig()).await;
-            return api.map_err(|error| match self.kubeconfig() {
-                Some(_) => Invalid(error.to_string()).into(),
-                None => anyhow::anyhow!(
-                    "{} holds no cluster, and no kubeconfig names one ({error}). Run `barque up`, or pass --kubeconfig",
+            let route = Route::from_kubeconfig(self.kubeconfig(), self.globals.context.as_deref()).await;
+            return Ok(route.map_err(|reason| match reason.0.starts_with("there is no kubeconfig") {
+                true if self.layout.worker_copy().exists() => {
+                    Invalid("this host is a worker. Run this on a master, or pass --kubeconfig".into())
+                }
+                true => Invalid(format!(
+                    "{} holds no cluster, and {reason}. Run `barque up`, or pass --kubeconfig",
                     self.layout.root().display()
-                ),
-            });
+                )),
+                false => reason,
+            })?);
         };
         let ports = records.host().ports;
         let port = [ports.balancer, ports.api].into_iter().find(|&port| is_listening(port));
         let port =
             port.with_context(|| format!("the cluster is not running on this machine. {}", self.start_hint()))?;
         let ca = records.identity()?.cluster_ca;
-        Ok(Api::direct(
+        Ok(Route::direct(
             &loopback(port).into(),
             &ca.trusted,
             &Login::Certificate(&passing_certificate(&ca, &["system:masters"])?),
-        )?)
+        ))
     }
 }

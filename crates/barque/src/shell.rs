@@ -2,15 +2,7 @@
 
 use std::path::Path;
 
-/// One word for a POSIX shell.
-pub fn quote(word: &str) -> String {
-    let is_plain = |character: char| character.is_ascii_alphanumeric() || "_-./:=@,+".contains(character);
-    if !word.is_empty() && word.chars().all(is_plain) {
-        word.into()
-    } else {
-        format!("'{}'", word.replace('\'', r"'\''"))
-    }
-}
+pub use barque_core::shell_word as quote;
 
 pub fn quote_path(path: &Path) -> String {
     quote(&path.to_string_lossy())

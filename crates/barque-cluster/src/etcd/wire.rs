@@ -161,6 +161,8 @@ pub struct MemberAddRequest {
 pub struct StatusResponse {
     #[prost(message, optional, tag = "1")]
     pub header: Option<Header>,
+    #[prost(uint64, tag = "3")]
+    pub db_size: u64,
     #[prost(uint64, tag = "4")]
     pub leader: u64,
     #[prost(string, repeated, tag = "8")]

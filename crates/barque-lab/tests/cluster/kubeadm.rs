@@ -1,5 +1,8 @@
 //! barque against a real three-master kubeadm cluster.
 
+mod doctor;
+mod kubeconfigs;
+
 use barque_lab::kubeadm::{self, TOKEN};
 use barque_lab::{Host, Init, Lab, step, until};
 
@@ -11,7 +14,13 @@ fn barque_joins_and_diagnoses_a_kubeadm_cluster() {
         &[("balancer", 100), ("laptop", 9), ("w1", 11)].map(|(name, number)| lab.host(name, number));
     kubeadm::form(&masters.each_ref(), balancer);
     laptop.write("/root/.kube/config", masters[0].read("/etc/kubernetes/admin.conf"));
+    let masters = masters.each_ref();
+    doctor::a_healthy_cluster_has_no_fault(laptop);
+    kubeconfigs::every_form_works(laptop, masters[0]);
+    doctor::few_rights_give_a_partial_report(laptop);
+    doctor::strangers_behind_the_address_are_found(laptop, masters, balancer, w1);
     a_worker_joins(laptop, w1);
+    doctor::planted_faults_are_blamed_and_mended(laptop, masters);
 }
 
 fn a_worker_joins(laptop: &Host, w1: &Host) {

@@ -62,6 +62,9 @@ fn every_master_serves_every_name() {
         await_served(laptop, m2, "10.77.0.1", false);
         assert_eq!(successes(), 20);
         assert!(listed() < all);
+        laptop
+            .sh("sed s/:6443/:8443/ /root/.kube/config >/tmp/balanced; barque doctor --kubeconfig /tmp/balanced")
+            .fails(1, &["name-missing"]);
         signal(m2, "CONT", "barque agent");
         await_served(laptop, m2, "10.77.0.1", true);
         await_healthy(m1, 3);

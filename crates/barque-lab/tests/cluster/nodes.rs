@@ -45,6 +45,10 @@ fn nodes_run_pods() {
     bootstrap::private_cluster_info_needs_a_file(cluster);
     await_output(m1, taints, &["node-role.kubernetes.io/control-plane"; 3].join(" "));
 
+    step("doctor finds nothing", || {
+        let report = m1.sh("barque doctor -o json").json();
+        assert_eq!((&report["findings"], &report["serversSeen"]), (&json!([]), &json!(3)), "{report:#}");
+    });
     step("verify passes, with one worker behind a router", || {
         let verified = m1.sh("barque verify").ok();
         assert!(verified.contains("20 paths between nodes") && verified.matches("passed").count() == 6, "{verified}");

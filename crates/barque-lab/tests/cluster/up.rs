@@ -39,6 +39,10 @@ fn up_fetches_starts_resumes_and_runs_side_by_side() {
             &format!("{barque} up"),
         );
         assert!(first.stderr.contains("etcd 3.4.16 is old") && first.stdout.contains("runs no pods"), "{first:?}");
+        assert!(
+            first.stdout.lines().last().unwrap().starts_with("Doctor: no faults, no warnings; saw 3 of 3"),
+            "{first:?}"
+        );
         let printed: Vec<&str> = first.stdout.lines().filter_map(|line| line.strip_prefix("  ")).collect();
         let [create, status, down, export] = printed[..] else { panic!("{printed:?}") };
         assert_eq!(run(create).ok(), "namespace/demo created");

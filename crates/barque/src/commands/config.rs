@@ -127,7 +127,7 @@ pub async fn run(context: &Context, command: Command) -> Result<()> {
         Command::Show(args) => {
             let (name, spec) = match (args.file.or(args.config), context.local_master()?) {
                 (None, Some(records)) => (json!(records.copy.state.name), json!(records.copy.state.spec)),
-                (None, None) if context.kubeconfig().is_some() => {
+                (None, None) if context.is_remote() => {
                     let (mut record, cluster) = cluster_record(&context.api().await?).await?;
                     (json!(cluster.name), record["spec"].take())
                 }

@@ -17,8 +17,8 @@ use barque_plan::{node_settings, preflight};
 use jiff::{SignedDuration, Timestamp};
 use serde_json::json;
 
-use crate::commands::config;
 use crate::commands::token::{self, Invitation};
+use crate::commands::{config, doctor};
 use crate::context::Context;
 use crate::enrol::{self, Enrolment};
 use crate::options::{CheckOptions, ClusterOptions, HostOptions, confidential};
@@ -101,7 +101,9 @@ pub async fn run(context: &Context, mut args: Args) -> Result<()> {
         context.command("kubeconfig > cluster.conf"),
     );
     let (host, kubeconfig) = (records.host(), records.layout.kubeconfig("admin"));
-    context.print(&json!({"name": host.name, "address": host.address, "kubeconfig": kubeconfig, "dnsFault": dns_fault, "workerJoin": for_workers.json(), "controlPlaneJoin": for_masters.json()}), &text);
+    let verdict = doctor::verdict(context).await;
+    let text = format!("{text}\n\n{verdict}");
+    context.print(&json!({"doctor": verdict, "name": host.name, "address": host.address, "kubeconfig": kubeconfig, "dnsFault": dns_fault, "workerJoin": for_workers.json(), "controlPlaneJoin": for_masters.json()}), &text);
     Ok(())
 }
 

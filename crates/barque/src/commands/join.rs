@@ -17,7 +17,7 @@ use barque_core::token::{BootstrapToken, CaPin, OpeningKey};
 use barque_pki::inspect;
 use serde_json::json;
 
-use crate::commands::config;
+use crate::commands::{config, doctor};
 use crate::context::Context;
 use crate::enrol::Enrolment;
 use crate::options::{CheckOptions, HostOptions, confidential};
@@ -126,7 +126,9 @@ pub async fn run(context: &Context, args: Args) -> Result<()> {
         ),
         (Role::Master, _) => format!("{} is now one of {masters} masters. {state}", host.name),
     };
-    context.print(&json!({"name": host.name, "address": host.address, "role": args.role(), "masters": masters}), &text);
+    let verdict = if args.control_plane { Some(doctor::verdict(context).await) } else { None };
+    let text = [text].into_iter().chain(verdict.clone()).collect::<Vec<_>>().join("\n");
+    context.print(&json!({"doctor": verdict, "name": host.name, "address": host.address, "role": args.role(), "masters": masters}), &text);
     Ok(())
 }
 

@@ -23,11 +23,8 @@ pub async fn run(context: &Context, args: Args) -> Result<()> {
         .take_while(|word| *word != "--")
         .any(|word| word.to_string_lossy().starts_with("--kubeconfig"));
     // Without a cluster of ours, kubectl would act on whichever cluster the shell points at.
-    let master = if names_its_own || context.kubeconfig().is_some() {
-        context.local_master()?
-    } else {
-        Some(context.required_master()?)
-    };
+    let master =
+        if names_its_own || context.is_remote() { context.local_master()? } else { Some(context.required_master()?) };
     let mut shelf = match &master {
         Some(records) => records.shelf(),
         None => {
@@ -38,7 +35,10 @@ pub async fn run(context: &Context, args: Args) -> Result<()> {
     let kubectl = shelf.get(Program::Kubectl, &ui::Downloads::default()).await?.path;
 
     let mut command = std::process::Command::new(&kubectl);
-    command.args(&args.arguments).envs(context.kubeconfig().map(|path| ("KUBECONFIG", path)));
+    command
+        .args(context.kube_context().map(|name| format!("--context={name}")))
+        .args(&args.arguments)
+        .envs(context.kubeconfig().map(|path| ("KUBECONFIG", path)));
     if let Some(records) = master.filter(|_| !names_its_own) {
         if !is_listening(records.host().ports.balancer) {
             bail!("the cluster is not running on this machine. {}", context.start_hint());

@@ -20,7 +20,7 @@ const SURVEY_DEADLINE: std::time::Duration = std::time::Duration::from_secs(4);
 pub async fn run(context: &Context) -> Result<()> {
     let local = context.local_masters()?;
     if local.is_empty()
-        && context.kubeconfig().is_none()
+        && !context.is_remote()
         && let Some(worker) = context.own_node()?
     {
         return of_worker(context, &worker).await;
@@ -43,7 +43,10 @@ pub async fn run(context: &Context) -> Result<()> {
         None
     };
     let mut document = json!(cluster);
-    let mut of_nodes = if has_api { "\nThe nodes could not be listed.\n".into() } else { String::new() };
+    let mut of_nodes = String::new();
+    faults.extend(
+        (has_api && survey.is_none()).then(|| "the API does not answer, so the nodes could not be listed".into()),
+    );
     if let Some(survey) = survey {
         of_nodes = survey.describe(cluster.endpoint.is_some());
         document["nodes"] = json!(survey.nodes);

@@ -17,6 +17,7 @@ use barque_pki::identity::{self, Existing};
 use barque_plan::enrol::Launcher;
 use serde_json::json;
 
+use crate::commands::doctor;
 use crate::context::Context;
 use crate::enrol::{self, Enrolment};
 use crate::{shell, this_host, ui};
@@ -83,7 +84,9 @@ pub async fn run(context: &Context, args: Args) -> Result<()> {
         shell::quote_path(&kubeconfig)
     );
     let server = format!("https://{}", loopback(first.host().ports.balancer));
-    context.print(&json!({"masters": count, "version": first.copy.state.spec.version, "server": server, "kubeconfig": kubeconfig, "resumed": !existing.is_empty()}), &text);
+    let verdict = doctor::verdict(context).await;
+    let text = format!("{text}\n\n{verdict}");
+    context.print(&json!({"doctor": verdict, "masters": count, "version": first.copy.state.spec.version, "server": server, "kubeconfig": kubeconfig, "resumed": !existing.is_empty()}), &text);
     Ok(())
 }
 

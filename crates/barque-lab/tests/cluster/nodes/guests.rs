@@ -20,7 +20,15 @@ pub fn kubeadm_joins_workers(&Cluster { lab, m1, .. }: &Cluster) {
 
     step("kubeadm join --control-plane fails, and harms nothing", || {
         let for_masters = m1.sh("barque token create --control-plane").ok().replace("barque join", "kubeadm join");
-        k1.sh(&format!("{for_masters} {CHECKS}")).fails(1, &["control plane"]);
+        k1.sh(&format!("{for_masters} {CHECKS}")).fails(1, &["stable controlPlaneEndpoint"]);
+        kubectl(m1, r#"patch clusters.barque.dev barque --type merge -p '{"spec": {"endpoint": "10.77.0.1"}}'"#);
+        until("kubeadm sees the endpoint", || {
+            m1.sh("barque kubectl -n kube-system get configmap kubeadm-config -o yaml | grep controlPlaneEndpoint")
+                .result()
+        });
+        kubeadm::import(k1, "/opt/kit/kubeadm-images/master/kube-*");
+        k1.sh(&format!("{for_masters} --ignore-preflight-errors all")).fails(1, &["kubeadm-certs"]);
+        kubectl(m1, r#"patch clusters.barque.dev barque --type merge -p '{"spec": {"endpoint": null}}'"#);
         assert_eq!(members(m1).unwrap(), (3, 0));
         m1.sh("barque kubectl get node k1").fails(1, &["not found"]);
         k1.sh("rm -rf /etc/kubernetes").ok();

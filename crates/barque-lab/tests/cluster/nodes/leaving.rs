@@ -14,11 +14,9 @@ pub fn nodes_leave(&Cluster { m1, m3, w1, w2, .. }: &Cluster) {
             r#"get pod doomed -o json | jq '.spec.tolerations[].tolerationSeconds = 1' | barque kubectl replace -f -"#,
         );
         w2.power_off();
-        await_output(
-            m1,
-            "barque kubectl get pod doomed -o jsonpath='{.status.conditions[?(@.type==\"DisruptionTarget\")].reason}'",
-            "DeletionByTaintManager",
-        );
+        until("the pod is evicted", || {
+            m1.sh("barque kubectl get events --field-selector reason=TaintManagerEviction | grep 'Marking for deletion Pod default/doomed'").result()
+        });
         assert!(m1.sh("barque status").ok().contains("w2 is not Ready"));
         m1.sh("barque node remove w2 --yes").ok();
         assert_eq!(kubectl(m1, "get pods -A --field-selector spec.nodeName=w2 -o name"), "");

@@ -1,0 +1,120 @@
+//! Which API servers a cluster has. No one object says so, and a dead server drops out of most.
+
+use std::collections::BTreeMap;
+
+use barque_core::certs::CertificateInfo;
+use barque_core::names::{Endpoint, San};
+use barque_core::process::Component;
+use barque_core::report::ClusterStatus;
+use barque_core::state::Phase;
+use jiff::Timestamp;
+use serde_json::Value;
+
+use super::Known;
+use crate::nodes::{Node, items};
+
+pub const SLICES: &str = "/apis/discovery.k8s.io/v1/namespaces/default/endpointslices?labelSelector=kubernetes.io%2Fservice-name%3Dkubernetes";
+pub const LEASES: &str = "/apis/coordination.k8s.io/v1/namespaces/kube-system/leases?labelSelector=apiserver.kubernetes.io%2Fidentity%3Dkube-apiserver";
+pub const PODS: &str = "/api/v1/namespaces/kube-system/pods?labelSelector=component%3Dkube-apiserver";
+/// A server renews its lease every 10 s.
+const LEASE_SILENCE: i64 = 30;
+
+/// The servers in an EndpointSlice of the Service `kubernetes`.
+pub fn advertised(slice: &Value) -> Vec<Endpoint> {
+    let port = slice["ports"][0]["port"].as_u64().and_then(|port| u16::try_from(port).ok());
+    let server =
+        |endpoint: &Value| Some(Endpoint { host: endpoint["addresses"][0].as_str()?.parse().ok()?, port: port? });
+    items(&slice["endpoints"]).filter_map(server).collect()
+}
+
+pub fn of_barque(cluster: &ClusterStatus) -> Vec<Known> {
+    let active = cluster.masters.iter().filter(|master| master.phase == Phase::Active);
+    active
+        .map(|master| Known {
+            name: master.name.to_string(),
+            address: Some(master.api.clone()),
+            down: match &master.report {
+                None => Some("its agent is not reporting".into()),
+                Some(report) => report.first_unready().filter(|_| !report.is_ready(Component::ApiServer)),
+            },
+            certificate: master.report.as_ref().and_then(|report| Some(report.served.as_ref()?.sha256.clone())),
+            lease: None,
+        })
+        .collect()
+}
+
+/// `now` is by the cluster's clock.
+pub fn of_any(slices: &[Value], leases: &[Value], pods: &[Value], nodes: &[Node], now: Timestamp) -> Vec<Known> {
+    let live: Vec<Endpoint> = slices.iter().flat_map(advertised).collect();
+    let mut addresses: BTreeMap<String, Option<Endpoint>> = BTreeMap::new();
+    for pod in pods {
+        let noted =
+            pod["metadata"]["annotations"]["kubeadm.kubernetes.io/kube-apiserver.advertise-address.endpoint"].as_str();
+        addresses.extend(
+            pod["spec"]["nodeName"].as_str().map(|name| (name.to_owned(), noted.and_then(|text| text.parse().ok()))),
+        );
+    }
+    for node in nodes {
+        let own = live.iter().find(|server| node.claims.contains(&server.host)).cloned();
+        let guess = node
+            .addresses
+            .first()
+            .zip(live.first())
+            .map(|(&address, other)| Endpoint { host: address.into(), port: other.port });
+        if own.is_some() || node.is_master {
+            let address = addresses.entry(node.name.clone()).or_default();
+            *address = address.take().or(own).or(guess);
+        }
+    }
+    let mut known: Vec<Known> =
+        addresses.into_iter().map(|(name, address)| Known { name, address, ..Known::default() }).collect();
+    for server in &live {
+        if known.iter().all(|other| other.address.as_ref() != Some(server)) {
+            known.push(Known { name: server.host.to_string(), address: Some(server.clone()), ..Known::default() });
+        }
+    }
+    for server in known
+        .iter_mut()
+        .filter(|server| !live.is_empty() && server.address.as_ref().is_some_and(|own| !live.contains(own)))
+    {
+        server.down = Some("the Service kubernetes no longer lists it".into());
+    }
+    add_leases(&mut known, leases, now);
+    known
+}
+
+fn add_leases(known: &mut Vec<Known>, leases: &[Value], now: Timestamp) {
+    let mut unmatched = Vec::new();
+    for lease in leases {
+        let name =
+            lease["metadata"]["labels"]["kubernetes.io/hostname"].as_str().unwrap_or_default().to_ascii_lowercase();
+        let renewed: Option<Timestamp> = lease["spec"]["renewTime"].as_str().and_then(|text| text.parse().ok());
+        let silence =
+            renewed.map(|renewed| now.duration_since(renewed).as_secs()).filter(|&seconds| seconds > LEASE_SILENCE);
+        let lease = lease["metadata"]["name"].as_str().map(str::to_owned);
+        match known.iter_mut().find(|server| server.name == name) {
+            Some(server) => {
+                server.down =
+                    silence.map(|seconds| format!("it last renewed its lease {seconds} s ago")).or(server.down.take());
+                server.lease = lease;
+            }
+            None => unmatched.extend(silence.is_none().then_some(Known { name, lease, ..Known::default() })),
+        }
+    }
+    // A server known only by its address may well be one of these.
+    let unaccounted = known.iter().filter(|server| server.lease.is_none() && server.down.is_none()).count();
+    known.extend(unmatched.into_iter().skip(unaccounted));
+}
+
+/// Which server presented this certificate, if only one can have.
+pub fn owner(known: &[Known], certificate: &CertificateInfo, is_its_lease: impl Fn(&str) -> bool) -> Option<usize> {
+    let only = |fits: &dyn Fn(&Known) -> bool| {
+        let mut fitting = (0..known.len()).filter(|&at| fits(&known[at]));
+        fitting.next().filter(|_| fitting.next().is_none())
+    };
+    let holds = |name: Option<San>| name.is_some_and(|name| certificate.names.contains(&name));
+    only(&|server| server.certificate.as_ref() == Some(&certificate.sha256))
+        .or_else(|| only(&|server| server.lease.as_deref().is_some_and(&is_its_lease)))
+        .or_else(|| only(&|server| holds(server.name.parse().ok())))
+        .or_else(|| only(&|server| holds(server.address.as_ref().map(|address| address.host.clone()))))
+}

@@ -1,0 +1,101 @@
+//! `barque doctor`. It only reads; the token that it asks for is stored nowhere and opens nothing.
+
+mod examine;
+mod facts;
+mod kubelets;
+mod session;
+mod survey;
+
+use std::collections::BTreeMap;
+
+use anyhow::{Result, bail};
+use barque_agent::control;
+use barque_core::list;
+use barque_core::names::San;
+use barque_plan::doctor::{self, Diagnosis, Finding, Outcome};
+use serde_json::json;
+
+use crate::context::Context;
+use crate::ui;
+
+#[derive(clap::Args)]
+#[command(
+    after_help = "It needs only a kubeconfig, and changes nothing.\nExit status: 1 if there is a fault; warnings alone give 0."
+)]
+pub struct Args {
+    /// A further name or address that clients use, and every master must therefore serve; may be repeated
+    #[arg(long = "name", value_name = "NAME", value_delimiter = ',')]
+    names: Vec<San>,
+}
+
+async fn diagnose(context: &Context, names: Vec<San>) -> Result<Diagnosis> {
+    barque_host::process::raise_file_limit();
+    // On a master the agent knows the others, even while no API server does.
+    let own_view = match context.local_master()? {
+        Some(records) => control::status(&records.layout).await.ok().and_then(|status| status.cluster),
+        None => None,
+    };
+    Ok(doctor::diagnose(&survey::run(&context.route().await?, names, own_view).await))
+}
+
+/// The line with which `up`, `init` and a master's `join` end.
+pub async fn verdict(context: &Context) -> String {
+    match diagnose(context, Vec::new()).await {
+        Ok(diagnosis) if diagnosis.findings.is_empty() => format!("Doctor: {}.", diagnosis.verdict()),
+        Ok(diagnosis) => format!("Doctor: {}. See `{}`.", diagnosis.verdict(), context.command("doctor")),
+        Err(error) => format!("Doctor: not checked: {error}."),
+    }
+}
+
+pub async fn run(context: &Context, args: Args) -> Result<()> {
+    let diagnosis = diagnose(context, args.names).await?;
+    let mut document = json!(diagnosis);
+    document["verdict"] = diagnosis.verdict().into();
+    // Much of the text comes from the cluster, which must not be able to steer the terminal.
+    context.print(
+        &document,
+        &describe(&diagnosis).replace(|character: char| character.is_control() && character != '\n', " "),
+    );
+    if diagnosis.count(Outcome::Fault) > 0 {
+        let faults =
+            diagnosis.findings.iter().filter(|finding| finding.severity == Outcome::Fault).map(|finding| finding.id);
+        bail!("the cluster has faults: {}", list(faults.collect::<std::collections::BTreeSet<_>>()));
+    }
+    Ok(())
+}
+
+fn describe_finding(finding: &Finding) -> String {
+    let severity = if finding.severity == Outcome::Fault { "FAULT" } else { "warning" };
+    let mut text =
+        format!("{severity} [{}]\n  Seen:    {}.\n  Breaks:  {}.\n  Fix:\n", finding.id, finding.seen, finding.breaks);
+    for (number, step) in (1..).zip(&finding.fix) {
+        let place = step.on.as_ref().map(|node| format!("On {node}, as root: ")).unwrap_or_default();
+        let command = step.run.as_ref().map(|command| format!("         {command}\n")).unwrap_or_default();
+        text += &format!("    {number}. {place}{}.\n{command}", step.text);
+    }
+    text
+}
+
+fn describe(diagnosis: &Diagnosis) -> String {
+    let header: Vec<&str> = [""].into_iter().chain(diagnosis.masters.iter().map(String::as_str)).collect();
+    let cell = |cell: &doctor::Cell| {
+        format!("{}{}", cell.value.as_deref().unwrap_or("not checked"), if cell.odd { "  <<<" } else { "" })
+    };
+    let rows = diagnosis
+        .properties
+        .iter()
+        .map(|row| [row.property.into()].into_iter().chain(row.cells.iter().map(cell)).collect());
+    let mut parts = vec![format!("{}\n", ui::table(&header, rows))];
+    parts.retain(|_| !diagnosis.masters.is_empty());
+    parts.extend(diagnosis.findings.iter().map(describe_finding));
+
+    let mut by_reason: BTreeMap<&String, Vec<_>> = BTreeMap::new();
+    for (check, result) in &diagnosis.checks {
+        result.not_checked.iter().for_each(|reason| by_reason.entry(reason).or_default().push(check));
+    }
+    let reasons: String =
+        by_reason.iter().map(|(reason, checks)| format!("  {reason}\n    [{}]\n", list(checks))).collect();
+    parts.extend((!reasons.is_empty()).then(|| format!("Not checked:\n{reasons}")));
+    parts.push(format!("Verdict: {}.", diagnosis.verdict()));
+    parts.join("\n")
+}

@@ -1,0 +1,86 @@
+//! One connection, and so one API server, asked one question after another.
+
+use std::time::Duration;
+
+use barque_cluster::https::{self, Connection, Reply};
+use barque_cluster::route::Route;
+use barque_plan::doctor::Checked;
+use serde_json::Value;
+use tokio::time::timeout;
+
+/// For a connection. Everything is dialled at once, so silent servers cost this once between them.
+pub const DEADLINE: Duration = Duration::from_secs(3);
+const REQUEST_DEADLINE: Duration = Duration::from_secs(8);
+const JSON: &str = "application/json, */*";
+const PAGE: usize = 250;
+
+pub struct Session {
+    /// Lost for good at the first failure: another connection might lead to another server.
+    connection: Checked<Connection>,
+}
+
+pub async fn dial(route: &Route) -> Result<Connection, https::Error> {
+    timeout(DEADLINE, Connection::along(route))
+        .await
+        .unwrap_or_else(|_| Err(https::Error::Connect(format!("no answer in {} s", DEADLINE.as_secs()))))
+}
+
+/// `None` for an object that does not exist.
+pub fn document(reply: Reply) -> Checked<Option<Value>> {
+    let body: Value = serde_json::from_str(&reply.body).unwrap_or_default();
+    match reply.status {
+        200 | 201 => Ok(Some(body)),
+        404 => Ok(None),
+        401 => Err("it refuses the kubeconfig's credentials".into()),
+        403 => Err("this user lacks the right".into()),
+        status => Err(format!(
+            "it answered {status}: {}",
+            body["message"].as_str().unwrap_or_default().chars().take(200).collect::<String>()
+        )),
+    }
+}
+
+impl Session {
+    pub fn new(connection: Connection) -> Self {
+        Self { connection: Ok(connection) }
+    }
+
+    pub async fn send(&mut self, path: &str, accept: &str, body: Option<&Value>) -> Checked<Reply> {
+        let connection = self.connection.as_mut().map_err(|why| why.clone())?;
+        let why = match timeout(REQUEST_DEADLINE, connection.send(path, accept, body)).await {
+            Ok(Ok(reply)) => return Ok(reply),
+            Ok(Err(error)) => format!("the connection broke: {error}"),
+            Err(_) => format!("it stopped answering for {} s", REQUEST_DEADLINE.as_secs()),
+        };
+        self.connection = Err(why.clone());
+        Err(why)
+    }
+
+    pub async fn ask(&mut self, path: &str) -> Checked<Reply> {
+        self.send(path, JSON, None).await
+    }
+
+    pub async fn get(&mut self, path: &str) -> Checked<Option<Value>> {
+        document(self.ask(path).await?)
+    }
+
+    pub async fn post(&mut self, path: &str, body: &Value) -> Checked<Value> {
+        document(self.send(path, JSON, Some(body)).await?)?.ok_or_else(|| format!("it has no {path}"))
+    }
+
+    /// A page at a time, each item cut down at once, so that a large cluster costs little memory.
+    pub async fn list<T>(&mut self, path: &str, read: impl Fn(&Value) -> Option<T>) -> Checked<Vec<T>> {
+        let (mut all, mut place) = (Vec::new(), String::new());
+        let separator = if path.contains('?') { '&' } else { '?' };
+        // Far beyond the largest cluster that Kubernetes supports.
+        for _ in 0..400 {
+            let page = self.get(&format!("{path}{separator}limit={PAGE}&continue={place}")).await?.unwrap_or_default();
+            all.extend(barque_plan::nodes::items(&page["items"]).filter_map(&read));
+            match page["metadata"]["continue"].as_str().filter(|next| !next.is_empty()) {
+                Some(next) => place = next.into(),
+                None => return Ok(all),
+            }
+        }
+        Err("the list does not end".into())
+    }
+}

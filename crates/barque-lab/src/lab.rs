@@ -1,8 +1,9 @@
 //! A private network, and the hosts on it.
 
+use std::any::Any;
 use std::io::{BufRead, BufReader};
 use std::process::{Child, Command, Stdio};
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{PoisonError, RwLock};
 
 use tempfile::TempDir;
 
@@ -10,8 +11,8 @@ use crate::command::Running;
 use crate::host::Host;
 use crate::kit::kit;
 
-/// Two cores carry one cluster at a time.
-static ONE_AT_A_TIME: Mutex<()> = Mutex::new(());
+/// The test harness runs one test for each core, and a core carries one cluster.
+static MACHINE: RwLock<()> = RwLock::new(());
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Init {
@@ -37,14 +38,22 @@ impl Hub {
 
 pub struct Lab {
     hub: Hub,
-    _turn: MutexGuard<'static, ()>,
+    _share: Box<dyn Any + Sync>,
 }
 
 impl Lab {
     /// The hub is 10.77.0.254 and fd77::254, and every host's default route.
     pub fn start() -> Self {
-        let turn = ONE_AT_A_TIME.lock().unwrap_or_else(PoisonError::into_inner);
-        assert!(rustix::process::geteuid().is_root(), "the cluster tests need root: run scripts/test");
+Self::with(Box::new(MACHINE.read().unwrap_or_else(PoisonError::into_inner)))
+}
+
+/// Waits until no other lab runs: for tests in which a starved etcd's election would be a failure.
+pub fn alone() -> Self {
+Self::with(Box::new(MACHINE.write().unwrap_or_else(PoisonError::into_inner)))
+}
+
+fn with(share: Box<dyn Any + Sync>) -> Self {
+assert!(rustix::process::geteuid().is_root(), "the cluster tests need root: run scripts/test");
         assert!(kit().join("recipe").exists(), "{} holds no programs: run scripts/provision", kit().display());
         let mut command = Command::new("unshare");
         let mut holder = command
@@ -61,7 +70,7 @@ impl Lab {
 for n in 0 1; do ip link add lan$n up type bridge; ip address add 10.77.$n.254/24 dev lan$n; done
 ip address add fd77::254/64 dev lan0 nodad",
         );
-        Self { hub, _turn: turn }
+        Self { hub, _share: share }
     }
 
     /// A running host at 10.77.0.`number`.

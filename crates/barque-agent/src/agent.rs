@@ -3,13 +3,16 @@
 use std::collections::BTreeMap;
 use std::ops::Deref;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
+use barque_cluster::etcd::Credentials;
 use barque_cluster::store::Store;
 use barque_core::identity::Identity;
 use barque_core::node::Host;
 use barque_core::process::Component;
 use barque_core::report::{AgentStatus, ClusterStatus, Standing};
-use barque_core::state::{Snapshot, StateCopy};
+use barque_core::state::{ClusterState, Snapshot, StateCopy};
+use barque_pki::seal;
+use barque_plan::certificates::ETCD_HEALTH_CLIENT;
 use barque_plan::files::Leaves;
 use tokio::net::UnixListener;
 use tokio::sync::watch::Sender;
@@ -17,7 +20,7 @@ use tokio::sync::watch::Sender;
 use crate::base::Base;
 use crate::records::Records;
 use crate::render::Renderer;
-use crate::{control, front_door, health, knock, link, membership, node, runtime};
+use crate::{control, front_door, health, knock, link, membership, node, progress, runtime, turn};
 
 #[derive(Clone, PartialEq)]
 pub(crate) struct Keys {
@@ -52,6 +55,8 @@ pub(crate) struct Agent {
     pub joining: Sender<Joining>,
     /// The front door. Why the Cluster record is rejected, while it is.
     pub rejection: Sender<Option<String>>,
+    /// The node loop. Whether etcd's leadership is to go to another master.
+    pub hands_over: Sender<bool>,
 }
 
 impl Deref for Agent {
@@ -65,6 +70,17 @@ impl Deref for Agent {
 impl Agent {
     pub fn current_link(&self) -> Option<Link> {
         self.link.borrow().as_ref().ok().cloned()
+    }
+
+    pub fn etcd_credentials(&self) -> Result<Credentials> {
+        let keys = self.keys.borrow();
+        Ok(Credentials::new(&keys.identity.etcd_ca.trusted, &keys.leaves[ETCD_HEALTH_CLIENT])?)
+    }
+
+    /// The identity that this very state names, which the node loop may not have taken in yet.
+    pub fn identity_in(&self, state: &ClusterState) -> Result<Identity> {
+        let own = state.master(&self.host().id).context("this host is not a master")?;
+        Ok(seal::open_identity(&own.identity, &self.node.opening_key, &state.identity_digest)?)
     }
 
     pub fn standing(&self) -> Standing {
@@ -114,20 +130,24 @@ pub(crate) async fn run(records: Records, listener: UnixListener) -> Result<()> 
         link: Sender::new(Err("connecting to etcd".into())),
         joining: Sender::new(Joining { progress: "connecting to etcd".into(), ..Joining::default() }),
         rejection: Sender::default(),
+        hands_over: Sender::default(),
         copy: Sender::new(records.copy),
     };
     tokio::select! {
-        // The loops that fill in the report go first, so that no other ever sees it half made.
-        biased;
-        never = node::run(agent, renderer) => never,
-        never = runtime::run(agent) => never,
-        _ = agent.programs.run() => {}
-        never = link::run(agent) => never,
-        _ = futures_util::future::join_all(Component::OF_MASTER.map(|component| health::run(agent, component))) => {}
-        never = membership::run(agent) => never,
-        never = knock::answer(agent) => never,
-        never = front_door::run(agent) => never,
-        never = control::serve(listener, || agent.status()) => never,
-    }
+            // The loops that fill in the report go first, so that no other ever sees it half made.
+            biased;
+            never = node::run(agent, renderer) => never,
+            never = runtime::run(agent) => never,
+            never = agent.programs.run() => never,
+    never = progress::run(agent) => never,
+            never = link::run(agent) => never,
+            _ = futures_util::future::join_all(Component::OF_MASTER.map(|component| health::run(agent, component))) => {}
+            never = membership::run(agent) => never,
+    never = turn::run(agent) => never,
+    never = turn::hand_over(agent) => never,
+            never = knock::answer(agent) => never,
+            never = front_door::run(agent) => never,
+            never = control::serve(listener, || agent.status()) => never,
+        }
     Ok(())
 }

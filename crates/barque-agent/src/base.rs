@@ -1,18 +1,20 @@
 //! What every agent has, a master's and a worker's alike.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 use barque_artifacts::{Program, Shelf};
 use barque_cluster::api::{Api, Login};
+use barque_core::change::Progress;
 use barque_core::identity::KeyedCertificate;
 use barque_core::layout::Layout;
 use barque_core::node::{Host, NodeRecord, loopback};
 use barque_core::process::Component;
 use barque_core::report::Report;
-use barque_core::worker::NodeSettings;
+use barque_core::worker::{NodeSettings, Renewed};
+use barque_pki::inspect;
 use tokio::sync::watch::Sender;
 
 use crate::health::Health;
@@ -25,6 +27,7 @@ pub(crate) struct Access {
     pub settings: NodeSettings,
     /// The kubelet's.
     pub credentials: KeyedCertificate,
+    pub renewed: Renewed,
     pub is_member: bool,
 }
 
@@ -40,8 +43,27 @@ pub(crate) struct Base {
     /// Written by a master's node loop, or by a worker's loop.
     pub access: Sender<Access>,
     pub programs: Programs,
+    /// Written by the runtime loop.
+    pub runtime: Sender<Progress>,
+    /// False while a worker's saved settings may be long out of date. Written by a worker's loop.
+    pub is_informed: Cell<bool>,
     pub keeper: RefCell<Keeper>,
     problems: RefCell<BTreeMap<&'static str, String>>,
+}
+
+impl Access {
+    /// Whether a worker's agent has to get it new certificates.
+    pub fn must_renew(&self) -> bool {
+        let is_signed = || inspect::leaf_of_any(&self.credentials, &self.settings.signer).is_ok();
+        !self.settings.is_foreign && (self.renewed.up_to < self.settings.renewals || !is_signed())
+    }
+}
+
+/// A client certificate, if its user must restart in order to take up the next one in time.
+pub(crate) fn brief(leaf: &KeyedCertificate) -> Option<&str> {
+    let is_brief = inspect::describe_pem(&leaf.certificate)
+        .is_ok_and(|found| barque_plan::stamps::needs_restart_to_renew(found.validity));
+    is_brief.then_some(&leaf.certificate)
 }
 
 /// Changes a channel's value, and wakes its readers only if that made a difference.
@@ -60,6 +82,8 @@ impl Base {
             programs: Programs::new(shelf, Program::of_node(&node, access.settings.network.kube_proxy)),
             report: Sender::new(Report { barque_version: env!("CARGO_PKG_VERSION").into(), ..Report::default() }),
             health: Sender::default(),
+            runtime: Sender::default(),
+            is_informed: Cell::new(true),
             access: Sender::new(access),
             keeper: RefCell::new(keeper),
             problems: RefCell::default(),

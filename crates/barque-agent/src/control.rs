@@ -63,6 +63,18 @@ pub fn running_components(layout: &Layout) -> Vec<(Component, Process)> {
         .collect()
 }
 
+/// Its components keep running. `init` or `join` starts it again.
+pub async fn stop_agent(layout: &Layout) -> Result<()> {
+    if barque_host::systemd::unit_is_for(layout.root()) == Some(true) {
+        barque_host::systemd::stop_and_remove().await?;
+    }
+    if let Some(agent) = find_agent(layout).await {
+        agent.stop(TIMEOUT).await;
+    }
+    ensure!(!agent_runs(layout), "an agent for {} still runs. Stop it first", layout.root().display());
+    Ok(())
+}
+
 /// Stops the agents and everything that they started. Returns how many processes that was.
 ///
 /// `between` runs once no kubelet can start a pod, and while containerd can still end them.

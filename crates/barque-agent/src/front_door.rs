@@ -3,7 +3,9 @@
 //! Every master runs it against its own API server. All its writes are conditional and follow
 //! from a fresh snapshot, so it needs no leader and survives the loss of any master at once.
 
+mod bulletin;
 mod cluster_info;
+mod conductor;
 mod dns;
 mod nodes;
 mod record;
@@ -62,14 +64,19 @@ async fn session(agent: &Agent, keys: &Keys) -> Result<Infallible> {
         "/api/v1/namespaces/kube-public/configmaps?fieldSelector=metadata.name%3Dcluster-info".to_owned(),
         format!("{}?{}", tokens::SECRETS, tokens::TICKET_SELECTOR),
         "/api/v1/namespaces/kube-system/configmaps?fieldSelector=metadata.name%3Dkube-dns".to_owned(),
+        format!(
+            "/api/v1/namespaces/kube-system/configmaps?fieldSelector=metadata.name%3D{}",
+            barque_plan::node_settings::CONFIG_MAP
+        ),
     ];
     let watches = collections.iter().map(|collection| Box::pin(api.watch(collection, || wake.notify_one())));
     tokio::select! {
-            (never, ..) = futures_util::future::select_all(watches) => never,
-            never = api.follow(barque_plan::nodes::COLLECTION, Node::read, &mirrors.nodes) => never,
-    never = api.follow(approval::COLLECTION, Request::read, &mirrors.requests) => never,
+                (never, ..) = futures_util::future::select_all(watches) => never,
+                never = api.follow(barque_plan::nodes::COLLECTION, Node::read, &mirrors.nodes) => never,
+        never = api.follow(approval::COLLECTION, Request::read, &mirrors.requests) => never,
+        never = conductor::run(agent, &api, &mirrors.nodes) => never,
     never = keep(agent, &api, keys, &wake, &mirrors) => never,
-        }
+            }
 }
 
 async fn keep(agent: &Agent, api: &Api, keys: &Keys, wake: &Notify, mirrors: &Mirrors) -> ! {
@@ -97,13 +104,18 @@ async fn keep(agent: &Agent, api: &Api, keys: &Keys, wake: &Notify, mirrors: &Mi
 async fn pass(agent: &Agent, api: &Api, keys: &Keys, mirrors: &Mirrors, applied: &mut Vec<Value>) -> Result<()> {
     let Some(link) = agent.current_link() else { return Ok(()) };
     let (state, identity) = (&link.snapshot.state, &keys.identity);
+    // The node loop is about to take the new keys in, which starts this loop afresh.
+    if barque_pki::identity::digest(identity) != state.identity_digest {
+        return Ok(());
+    }
     let (known_nodes, requests) = (mirrors.nodes.borrow().clone(), mirrors.requests.borrow().clone());
     let foundation = async {
-        let server = cluster_info::keep(api, &link.store, identity).await.context("cluster-info")?;
-        let wanted = objects::foundation(state, &identity.cluster_ca.trusted, &server);
+        let server = cluster_info::keep(agent, api, &link.store).await.context("cluster-info")?;
+        let wanted = objects::foundation(state, &server);
         let apply = async |object| api.apply(object).await.with_context(|| format!("cannot apply {}", path_of(object)));
         futures_util::future::try_join_all(wanted.iter().filter(|object| !applied.contains(object)).map(apply)).await?;
         *applied = wanted;
+        bulletin::keep(agent, api, &link.store).await.context("the nodes' settings")?;
         // Last, because commands take the record as the sign that everything else is there.
         record::keep(agent, api, &link).await.context("the Cluster record")?;
         dns::keep(agent, api, state, known_nodes.as_ref()).await.context("DNS")

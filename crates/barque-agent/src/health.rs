@@ -148,7 +148,9 @@ impl<'a> Probe<'a> {
         self.etcd = Some(client);
         let percent = (status.database_bytes.saturating_mul(100) / self.agent.copy.borrow().state.spec.etcd_quota())
             .min(100) as u8;
-        update(&self.agent.report, |report| report.etcd_percent_used = Some(percent));
+        update(&self.agent.report, |report| {
+            (report.etcd_percent_used, report.leads_etcd) = (Some(percent), status.leader == Some(status.member))
+        });
         // An alarm is reported, but does not hold back the API server, which can still read.
         let alarms: Vec<_> = status.errors.iter().filter(|error| error.contains("alarm")).collect();
         self.agent.note("etcd", if alarms.is_empty() { Ok(()) } else { Err(anyhow!(barque_core::list(alarms))) });

@@ -1,8 +1,10 @@
 //! The agent: loops that observe, ask a planner, act and report.
 
 mod agent;
+pub mod backups;
 mod base;
 pub mod control;
+pub mod drain;
 mod front_door;
 mod health;
 mod keeper;
@@ -11,6 +13,7 @@ mod link;
 mod membership;
 mod node;
 mod programs;
+mod progress;
 pub mod proxy;
 pub mod records;
 mod render;
@@ -18,6 +21,8 @@ mod runtime;
 mod slots;
 mod supervisor;
 pub mod teardown;
+mod turn;
+pub mod users;
 mod worker;
 
 use std::time::Duration;
@@ -28,6 +33,7 @@ use barque_core::layout::Layout;
 use barque_host::{files, socket};
 pub use runtime::resolvers;
 use tokio::signal::unix::{SignalKind, signal};
+pub use worker::credentials::request as request_certificate;
 
 use crate::records::Node;
 

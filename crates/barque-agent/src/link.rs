@@ -4,11 +4,10 @@ use std::convert::Infallible;
 use std::time::Duration;
 
 use anyhow::Result;
-use barque_cluster::etcd::{Credentials, Lease};
+use barque_cluster::etcd::Lease;
 use barque_cluster::store::Store;
 use barque_core::node::{Host, loopback};
 use barque_core::state::{Phase, Snapshot};
-use barque_plan::certificates::ETCD_HEALTH_CLIENT;
 
 use crate::agent::{Agent, Link};
 
@@ -30,8 +29,7 @@ pub(crate) async fn run(agent: &Agent) -> ! {
 }
 
 async fn connect(agent: &Agent) -> Result<Store> {
-    let (state, keys, host) = (agent.copy.borrow().state.clone(), agent.keys.borrow().clone(), agent.host());
-    let credentials = Credentials::new(&keys.identity.etcd_ca.trusted, &keys.leaves[ETCD_HEALTH_CLIENT])?;
+    let (state, credentials, host) = (agent.copy.borrow().state.clone(), agent.etcd_credentials()?, agent.host());
     let own = (state.phase_of(&host.id) == Some(Phase::Active)).then(|| loopback(host.ports.etcd_client));
     let addresses: Vec<_> =
         own.into_iter().chain(state.active().filter(|other| other.id != host.id).map(Host::etcd_client)).collect();

@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};
-use barque_cluster::etcd::{Client, Credentials};
+use barque_cluster::etcd::Client;
 use barque_cluster::store::Store;
 use barque_core::node::Host;
 use barque_core::process::Component;
@@ -11,7 +11,6 @@ use barque_core::report::Standing;
 use barque_core::state::{EtcdMember, Master, Phase, Snapshot};
 use barque_host::files;
 use barque_pki::seal;
-use barque_plan::certificates::ETCD_HEALTH_CLIENT;
 use barque_plan::membership::{self, Edit, JoinStep, UpkeepStep};
 
 use crate::agent::{Agent, Joining};
@@ -185,9 +184,8 @@ async fn take_leadership_from(
         .iter()
         .find(|master| members.iter().any(|member| member.id == leaver && member.is(&master.host)));
     if let (Some(heir), Some(leader)) = (heir, leader) {
-        let keys = agent.keys.borrow().clone();
-        let credentials = Credentials::new(&keys.identity.etcd_ca.trusted, &keys.leaves[ETCD_HEALTH_CLIENT])?;
-        Client::new(leader.host.etcd_client(), &credentials).hand_over_to(heir.id).await?;
+        Client::new(leader.host.etcd_client(), &agent.etcd_credentials()?).hand_over_to(heir.id).await?;
+        update(&agent.report, |report| report.handovers += 1);
     }
     Ok(())
 }

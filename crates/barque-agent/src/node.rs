@@ -2,25 +2,26 @@
 //!
 //! One loop does all three, so that no component starts between a change and its rendering.
 
-use std::time::{Duration, Instant};
-
 use anyhow::{Context, Result, ensure};
+use barque_core::certs::CertificateInfo;
+use barque_core::change::{Course, Kind, Stage};
 use barque_core::layout::Layout;
 use barque_core::node::Host;
 use barque_core::process::Component;
 use barque_core::report::Standing;
 use barque_core::state::{ClusterState, Phase, StateCopy};
+use barque_core::worker::Renewed;
 use barque_host::files;
-use barque_pki::seal;
-use barque_plan::certificates::NODE_CLIENT;
-use barque_plan::{commands, node_settings, supervise};
+use barque_pki::{inspect, seal};
+use barque_plan::certificates::{API_SERVER, CONTROLLER_MANAGER, NODE_CLIENT, SCHEDULER};
+use barque_plan::change::turn;
+use barque_plan::supervise::EtcdStart;
+use barque_plan::{commands, node_settings, stamps, supervise};
 
 use crate::agent::{Agent, Keys};
-use crate::base::{Access, update};
+use crate::base::{Access, brief, update};
 use crate::render::Renderer;
 use crate::slots::Slots;
-
-const RENEWAL_CHECK: Duration = Duration::from_secs(60);
 
 pub(crate) fn has_etcd_data(layout: &Layout) -> bool {
     // A folder that cannot be listed may well hold data, and must not be founded over.
@@ -32,12 +33,17 @@ struct NodeLoop<'a> {
     agent: &'a Agent,
     renderer: Renderer,
     slots: Slots<'a>,
-    derived_at: Instant,
+    /// The mark of the change whose settings failed here, and why.
+    failure: Option<(u64, String)>,
+    /// What the API server should present.
+    certificate: Option<CertificateInfo>,
+    has_brief_leaves: bool,
 }
 
 pub(crate) async fn run(agent: &Agent, renderer: Renderer) -> ! {
     let slots = Slots::new(agent, Component::OF_MASTER);
-    let mut node = NodeLoop { agent, renderer, slots, derived_at: Instant::now() };
+    let mut node = NodeLoop { agent, renderer, slots, failure: None, certificate: None, has_brief_leaves: false };
+    node.note_derived();
     let (mut link, mut joining) = (agent.link.subscribe(), agent.joining.subscribe());
     loop {
         node.turn();
@@ -52,7 +58,8 @@ pub(crate) async fn run(agent: &Agent, renderer: Renderer) -> ! {
 /// What this master's own kubelet runs on.
 pub(crate) fn access(copy: &StateCopy, keys: &Keys, host: &Host, is_halted: bool) -> Access {
     Access {
-        settings: node_settings::of(&copy.state, &keys.identity.cluster_ca.trusted),
+        settings: node_settings::of(&copy.state, &keys.identity, Some(&host.name)),
+        renewed: Renewed { times: 0, up_to: copy.state.changes.begun(Kind::Certificates) },
         credentials: keys.leaves[NODE_CLIENT].clone(),
         is_member: !is_halted && copy.state.phase_of(&host.id) == Some(Phase::Active),
     }
@@ -62,13 +69,14 @@ impl NodeLoop<'_> {
     fn turn(&mut self) {
         let agent = self.agent;
         self.slots.reap();
+        self.judge_trial();
         let taken = self.take_state();
         let is_current = matches!(taken, Ok(true));
         agent.note("state", taken.map(drop));
         let is_rendered = self.slots.render("files", self.renderer.wanted());
         self.supervise(is_rendered, is_current);
 
-        let (health, copy) = (agent.health.borrow(), agent.copy.borrow());
+        let (health, copy, observed) = (agent.health.borrow(), agent.copy.borrow(), self.slots.observe());
         update(&agent.access, |held| {
             *held = access(&copy, &agent.keys.borrow(), agent.host(), matches!(agent.standing(), Standing::Halted(_)))
         });
@@ -79,11 +87,73 @@ impl NodeLoop<'_> {
                 .filter(|health| Some(health.pid) == api_pid)
                 .and_then(|health| health.served.clone());
 
+            report.outdated = observed
+                .iter()
+                .filter(|(_, process)| process.outdated)
+                .map(|(component, _)| component.to_string())
+                .collect();
+            report.is_settled =
+                is_rendered && self.slots.first_unsettled().is_none() && report.served == self.certificate;
+            report.failure.clone_from(&self.failure);
+            report.leads_etcd &= observed[&Component::Etcd].running;
             if is_rendered {
                 (report.generation, report.identity_digest) =
                     (copy.state.generation, copy.state.identity_digest.clone());
             }
         });
+    }
+
+    /// Going back must not wait for etcd, which may be what the new settings have stopped.
+    fn judge_trial(&mut self) {
+        let (copy, name) = (self.agent.copy.borrow(), &self.agent.host().name);
+        let change = copy.state.changes.current.as_ref().filter(|change| change.course == Course::Forward);
+        let is_trying = change.is_some_and(|change| {
+            [Stage::ApiServers, Stage::Controllers].into_iter().any(|stage| change.has_moved(stage, name))
+        });
+        self.failure.take_if(|(mark, _)| *mark != copy.state.changes.mark());
+        if let Some(reason) = self.slots.verdict(is_trying) {
+            tracing::warn!("going back to the last good settings: {reason}");
+            self.failure = Some((copy.state.changes.mark(), reason));
+        }
+    }
+
+    fn without_failed_settings(&self, state: &ClusterState) -> ClusterState {
+        let mut state = state.clone();
+        let has_failed = self.failure.as_ref().is_some_and(|(mark, _)| *mark == state.changes.mark());
+        if let Some(change) = state.changes.current.as_mut().filter(|_| has_failed) {
+            change.moved.remove(&self.agent.host().name);
+        }
+        state
+    }
+
+    fn note_derived(&mut self) {
+        let (agent, files) = (self.agent, self.renderer.wanted());
+        let (copy, keys) = (agent.copy.borrow(), agent.keys.borrow());
+        let context = commands::Context {
+            layout: &agent.layout,
+            state: &copy.state,
+            host: agent.host(),
+            etcd: &EtcdStart::Resume,
+        };
+        let brief_leaf = |component| match component {
+            Component::ControllerManager => brief(&keys.leaves[CONTROLLER_MANAGER]),
+            Component::Scheduler => brief(&keys.leaves[SCHEDULER]),
+            _ => None,
+        };
+        self.slots
+            .want(|component| stamps::of_master(component, &context, files, &keys.identity, brief_leaf(component)));
+        self.has_brief_leaves = brief_leaf(Component::Scheduler).is_some();
+        self.certificate = inspect::describe_pem(&keys.leaves[API_SERVER].certificate).ok();
+        if copy.state.changes.current.is_none() {
+            let unused = files::list(&agent.layout.shared_files())
+                .unwrap_or_default()
+                .into_iter()
+                .filter(|path| files.iter().all(|file| file.path != *path));
+            agent.note(
+                "shared files",
+                unused.into_iter().try_for_each(|path| files::remove_tree(&path).map(drop)).map_err(Into::into),
+            );
+        }
     }
 
     /// Adopts what etcd holds. Returns whether the state in hand is now known to be the latest.
@@ -93,18 +163,17 @@ impl NodeLoop<'_> {
         let mut copy = self.agent.copy.borrow().clone();
         // Only the founding copy permits a first start of etcd, so it stays until that has happened.
         let live = live.filter(|_| !copy.state.is_founding() || has_etcd_data(&self.agent.layout));
-        let changed = live.filter(|&state| *state != copy.state);
-        if changed.is_some() || self.derived_at.elapsed() > RENEWAL_CHECK {
-            if let Some(state) = changed {
-                copy = self.next_copy(&copy, state)?;
-            }
+        let state = self.without_failed_settings(live.unwrap_or(&copy.state));
+        if state != copy.state || self.renderer.has_due_leaf() {
+            copy = self.next_copy(&copy, &state)?;
             let identity =
                 seal::open_identity(&copy.identity, &self.agent.node.opening_key, &copy.state.identity_digest);
             let identity = identity.context("cannot open the cluster's keys")?;
             self.renderer.derive(&copy, &identity)?;
-            self.derived_at = Instant::now();
+
             update(&self.agent.copy, |held| *held = copy);
             update(&self.agent.keys, |held| *held = Keys { identity, leaves: self.renderer.leaves().clone() });
+            self.note_derived();
         }
         Ok(live.is_some())
     }
@@ -136,11 +205,19 @@ impl NodeLoop<'_> {
             halted: matches!(agent.standing(), Standing::Halted(_)),
             rendered,
             current,
+            may_disrupt: agent.link.borrow().as_ref().is_ok_and(|link| turn::may_disrupt(host, &link.snapshot)),
+            rests: turn::rests(host, &copy.state),
+            must_hand_over: agent.report.borrow().leads_etcd && copy.state.active().count() > 1,
+            has_brief_leaves: self.has_brief_leaves,
             etcd: &etcd,
             processes: &|component| observed[&component],
         };
         let context = commands::Context { layout: &agent.layout, state: &copy.state, host, etcd: &etcd };
-        self.slots
-            .act(|component| supervise::action(component, &node), |component| commands::arguments(component, &context));
+        update(&agent.hands_over, |held| *held = supervise::hands_over(&node));
+        self.slots.act(
+            |component| supervise::action(component, &node),
+            |component| context.spec(component).version,
+            |component| commands::arguments(component, &context),
+        );
     }
 }

@@ -139,7 +139,11 @@ async fn readiness(kept: &mut Option<Connection>, server: &Endpoint, tls: &Tls) 
     let Ok(reply) = connection.get("/readyz").await else { return Health::Unready };
     *kept = Some(connection);
     // A cluster that admits no anonymous request answers 401, ready or not.
-    if matches!(reply.status, 200 | 401) { Health::Ready } else { Health::Unready }
+    match reply.status {
+        200 | 401 => Health::Ready,
+        _ if reply.body.contains("[-]shutdown") => Health::Draining,
+        _ => Health::Unready,
+    }
 }
 
 /// Ends only if the server answers nothing at all. `/readyz` cannot tell: it is slow on every

@@ -83,7 +83,7 @@ impl Node {
     pub fn settings(&self) -> Result<NodeSettings> {
         match self {
             Self::Master(records) => {
-                Ok(node_settings::of(&records.copy.state, &records.identity()?.cluster_ca.trusted))
+                Ok(node_settings::of(&records.copy.state, &records.identity()?, Some(&records.host().name)))
             }
             Self::Worker(records) => Ok(records.copy.settings.clone()),
         }

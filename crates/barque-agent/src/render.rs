@@ -1,7 +1,8 @@
 //! What a master's files should hold, its certificates included.
 
 use anyhow::Result;
-use barque_core::certs::LEAF_LIFETIME;
+use barque_core::certs::Validity;
+use barque_core::change::{Kind, Stage};
 use barque_core::identity::Identity;
 use barque_core::layout::Layout;
 use barque_core::node::NodeRecord;
@@ -9,7 +10,7 @@ use barque_core::state::StateCopy;
 use barque_pki::{inspect, issue, keys};
 use barque_plan::certificates::{self, Leaf};
 use barque_plan::files::{self as planned, File, Leaves};
-use jiff::Timestamp;
+use jiff::{SignedDuration, Timestamp};
 
 use crate::keeper::{Keeper, twins};
 use crate::records::{Records, read_leaf};
@@ -18,15 +19,26 @@ pub(crate) struct Renderer {
     layout: Layout,
     node: NodeRecord,
     leaves: Leaves,
+    /// Of each leaf, and of its CA.
+    validities: Vec<(Validity, Validity)>,
+    lifetime: SignedDuration,
+    renewals: u64,
     wanted: Vec<File>,
 }
 
 impl Renderer {
     /// Takes over each leaf on disk that the cluster's own CA signed.
     pub fn new(records: &Records, identity: &Identity, keeper: &mut Keeper) -> Result<Self> {
-        let layout = &records.layout;
-        let mut renderer =
-            Self { layout: layout.clone(), node: records.node.clone(), leaves: Leaves::new(), wanted: Vec::new() };
+        let (layout, state) = (&records.layout, &records.copy.state);
+        let mut renderer = Self {
+            layout: layout.clone(),
+            node: records.node.clone(),
+            leaves: Leaves::new(),
+            validities: Vec::new(),
+            lifetime: state.spec.certificates.lifetime.0,
+            renewals: state.changes.begun(Kind::Certificates),
+            wanted: Vec::new(),
+        };
         for leaf in renderer.table(&records.copy) {
             if let Some(found) = read_leaf(layout, leaf.stem)
                 .filter(|found| inspect::leaf(found, identity.authority(leaf.issuer)).is_ok())
@@ -47,40 +59,67 @@ impl Renderer {
         &self.wanted
     }
 
+    pub fn has_due_leaf(&self) -> bool {
+        self.validities
+            .iter()
+            .any(|&(leaf, issuer)| certificates::is_due(leaf, issuer, self.lifetime, Timestamp::now()))
+    }
+
     fn table(&self, copy: &StateCopy) -> Vec<Leaf> {
         let (host, mut names) = (&self.node.host, certificates::api_names(&copy.state));
         if !copy.has_joined {
             names.extend(host.names());
         }
-        certificates::leaves(host, names).into_iter().chain(certificates::kubelet_leaves(host)).collect()
+        certificates::leaves(host, names)
+            .into_iter()
+            .chain(certificates::kubelet_leaves(host))
+            .chain([certificates::users_webhook_leaf()])
+            .collect()
     }
 
+    /// The leaves go before the record that says they were renewed, and what needs a restart goes after it.
     fn files(&self, copy: &StateCopy, identity: &Identity) -> Vec<File> {
         let records = [twins(&self.layout.state_copy(), copy), twins(&self.layout.node_record(), &self.node)].concat();
-        let configuration = planned::configuration(&self.layout, &copy.state, &self.node.host, identity, &self.leaves);
-        [records, planned::pki(&self.layout, identity, &self.leaves), configuration].concat()
+        let (reloaded, read_once) = planned::pki(&self.layout, identity, &self.leaves)
+            .into_iter()
+            .partition(|file| file.read_at_start_by.is_empty());
+        [
+            reloaded,
+            records,
+            read_once,
+            planned::configuration(&self.layout, &copy.state, &self.node.host, identity, &self.leaves),
+        ]
+        .concat()
     }
 
     /// Works out what every file should hold, issuing the leaves that are missing or outdated.
     pub fn derive(&mut self, copy: &StateCopy, identity: &Identity) -> Result<()> {
-        let now = Timestamp::now();
+        let (now, state, mut validities) = (Timestamp::now(), &copy.state, Vec::new());
+        let renewals = state.changes.begun(Kind::Certificates);
+        self.lifetime = state.spec_for(Stage::Controllers, Some(&self.node.host.name)).certificates.lifetime.0;
         for leaf in self.table(copy) {
             let authority = identity.authority(leaf.issuer);
             let issuer = inspect::describe_pem(&authority.signer.certificate)?.validity;
-            // A leaf keeps its key, so that a component never finds a key and certificate that differ.
-            let key = match self.leaves.get(leaf.stem) {
-                Some(held)
-                    if inspect::leaf(held, authority)
-                        .is_ok_and(|found| !certificates::needs_reissue(&leaf.claims, &found, issuer, now)) =>
+            let held = self.leaves.get(leaf.stem).and_then(|held| Some((held, inspect::leaf(held, authority).ok()?)));
+            let key = match held {
+                Some((_, (claims, validity)))
+                    if claims == leaf.claims
+                        && renewals == self.renewals
+                        && !certificates::is_due(validity, issuer, self.lifetime, now) =>
                 {
+                    validities.push((validity, issuer));
                     continue;
                 }
-                Some(held) => held.key.clone(),
-                None => keys::generate(copy.state.spec.key_algorithm)?,
+                // A leaf keeps its key, so that a component never finds a key and certificate that differ.
+                Some((held, _)) => held.key.clone(),
+                // Not under a new CA, though: whoever had the old one's key may have this one too.
+                None => keys::generate(state.spec.key_algorithm)?,
             };
-            self.leaves.insert(leaf.stem, issue::leaf(authority, &leaf.claims, key, now, LEAF_LIFETIME)?);
+            let issued = issue::leaf(authority, &leaf.claims, key, now, self.lifetime)?;
+            validities.push((inspect::describe_pem(&issued.certificate)?.validity, issuer));
+            self.leaves.insert(leaf.stem, issued);
         }
-        self.wanted = self.files(copy, identity);
+        (self.validities, self.renewals, self.wanted) = (validities, renewals, self.files(copy, identity));
         Ok(())
     }
 }

@@ -11,9 +11,11 @@ use anyhow::{Context as _, Result, ensure};
 use barque_artifacts::Program;
 use barque_cluster::cri::{Habits, Runtime};
 use barque_cluster::https;
+use barque_core::change::Progress;
 use barque_core::layout::system;
 use barque_core::node::{KubeletHost, Role, loopback};
 use barque_core::process::Component;
+use barque_core::secret::Secret;
 use barque_core::worker::NodeSettings;
 use barque_host::{facts, files, systemd, tools};
 use barque_plan::files::File;
@@ -21,7 +23,7 @@ use barque_plan::node_files::{self, Context, Facts, KUBE_PROXY_HEALTH_PORT, KUBE
 use barque_plan::supervise::{self, runtime_action};
 use tokio::sync::watch::Sender;
 
-use crate::base::Base;
+use crate::base::{Access, Base, brief, update};
 use crate::health::{self, Health};
 use crate::slots::Slots;
 
@@ -91,6 +93,14 @@ fn link_helpers(base: &Base, kubelet: &KubeletHost, stocked: Option<&Stocked>) -
     Ok(true)
 }
 
+fn stamp(base: &Base, component: Component, access: &Access) -> Secret {
+    let is_master = base.node.role == Role::Master;
+    let credentials = if is_master { access.settings.signer.clone() } else { access.renewed.times.to_string() };
+    // A worker's kubelet renews its own certificate, and closes its connections then.
+    let brief_leaf = brief(&access.credentials).filter(|_| is_master || component != Component::Kubelet);
+    barque_plan::stamps::of_node(component, &access.settings, &credentials, brief_leaf)
+}
+
 async fn supervise(
     base: &Base,
     kubelet: &KubeletHost,
@@ -101,10 +111,14 @@ async fn supervise(
     let mut slots = Slots::new(base, components.iter().copied());
     let (mut access, mut stocked, mut cni) = (base.access.subscribe(), stocked.subscribe(), cni.subscribe());
     let mut derived: Option<(Facts, Vec<File>)> = None;
+    let mut has_seen_api = false;
     loop {
         slots.reap();
-        let (held, stock, observed) =
-            (access.borrow_and_update().clone(), stocked.borrow_and_update().clone(), slots.observe());
+        let (held, stock) = (access.borrow_and_update().clone(), stocked.borrow_and_update().clone());
+        if derived.is_none() {
+            slots.want(|component| stamp(base, component, &held));
+        }
+        let observed = slots.observe();
         if observed.values().any(|process| !process.running) {
             derived = None;
         }
@@ -122,7 +136,8 @@ async fn supervise(
             slots.render("the node's files", files.iter().chain(&network_file)) && matches!(linked, Ok(true));
         base.note("the node's programs", linked.map(drop));
 
-        let has_api = base.node.role == Role::Worker || base.report.borrow().is_ready(Component::ApiServer);
+        has_seen_api |= base.report.borrow().is_ready(Component::ApiServer);
+        let has_api = if base.node.role == Role::Worker { base.is_informed.get() } else { has_seen_api };
         let runtime = supervise::Runtime {
             is_member: held.is_member,
             rendered,
@@ -131,13 +146,25 @@ async fn supervise(
             processes: &|component| observed[&component],
         };
         let context = Context { layout: &base.layout, node: &base.node, kubelet, settings: &held.settings, facts };
-        slots.act(|component| runtime_action(component, &runtime), |component| context.arguments(component));
+        slots.act(
+            |component| runtime_action(component, &runtime),
+            |_| held.settings.version,
+            |component| context.arguments(component),
+        );
+        let position = held.settings.position;
+        let progress = Progress {
+            position,
+            failure: slots.verdict(position.is_moved),
+            pending: slots.first_unsettled().map(|component| format!("restarting {component}")),
+        };
+        update(&base.runtime, |published| *published = progress);
         tokio::select! {
-            () = slots.changed() => {}
-            _ = access.changed() => derived = None,
-            _ = stocked.changed() => derived = None,
-            _ = cni.changed() => {}
-        }
+        biased;
+        _ = access.changed() => derived = None,
+        _ = stocked.changed() => derived = None,
+        () = slots.changed() => {}
+                    _ = cni.changed() => {}
+                }
     }
 }
 

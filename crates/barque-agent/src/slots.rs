@@ -5,6 +5,8 @@ use std::time::{Duration, Instant};
 
 use barque_artifacts::Program;
 use barque_core::process::Component;
+use barque_core::secret::Secret;
+use barque_core::version::Version;
 use barque_host::logs;
 use barque_plan::files::File;
 use barque_plan::supervise::{Action, Process};
@@ -33,7 +35,7 @@ impl<'a> Slots<'a> {
 
     /// Returns when there may be something to do.
     pub async fn changed(&mut self) {
-        let next = self.slots.iter().filter_map(Slot::retry_at).fold(Instant::now() + TICK, Instant::min);
+        let next = self.slots.iter().filter_map(Slot::next_event).fold(Instant::now() + TICK, Instant::min);
         tokio::select! {
             _ = self.health.changed() => {}
             _ = self.programs.changed() => {}
@@ -73,12 +75,34 @@ impl<'a> Slots<'a> {
         is_rendered
     }
 
+    /// Says what each process would be started with now.
+    pub fn want(&mut self, stamp: impl Fn(Component) -> Secret) {
+        self.slots
+            .iter_mut()
+            .for_each(|slot| slot.want(barque_pki::sha256_hex(stamp(slot.component).expose().as_bytes())));
+    }
+
+    pub fn first_unsettled(&self) -> Option<Component> {
+        self.slots.iter().find(|slot| !slot.is_settled()).map(|slot| slot.component)
+    }
+
+    /// Why the new settings do not work, if they are being tried and do not.
+    pub fn verdict(&mut self, is_trying: bool) -> Option<String> {
+        let health = self.base.health.borrow();
+        self.slots.iter_mut().map(|slot| slot.verdict(health.get(&slot.component), is_trying)).fold(None, Option::or)
+    }
+
     pub fn observe(&self) -> BTreeMap<Component, Process> {
         let health = self.base.health.borrow();
         self.slots.iter().map(|slot| (slot.component, slot.observe(health.get(&slot.component)))).collect()
     }
 
-    pub fn act(&mut self, plan: impl Fn(Component) -> Action, arguments: impl Fn(Component) -> Vec<String>) {
+    pub fn act(
+        &mut self,
+        plan: impl Fn(Component) -> Action,
+        release: impl Fn(Component) -> Version,
+        arguments: impl Fn(Component) -> Vec<String>,
+    ) {
         let (base, health) = (self.base, self.base.health.borrow());
         let act = |slot: &mut Slot| {
             let component = slot.component;
@@ -88,9 +112,11 @@ impl<'a> Slots<'a> {
                 Action::Stop => slot.stop(),
                 Action::Kill => slot.kill(),
                 Action::Wait(reason) => waiting = Some(reason.to_string()),
-                Action::Start => match Program::of(component)
-                    .map_or_else(|| Ok(base.program.clone()), |program| base.programs.path(program))
-                {
+                action @ (Action::Start | Action::Restart) => match Program::of(component).map_or_else(
+                    || Ok(base.program.clone()),
+                    |program| base.programs.path_for(program, release(component)),
+                ) {
+                    Ok(_) if action == Action::Restart => slot.stop(),
                     Ok(program) => slot.start(&program, &arguments(component)),
                     Err(reason) => waiting = Some(reason),
                 },

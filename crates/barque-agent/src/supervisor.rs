@@ -12,7 +12,17 @@ use barque_plan::supervise::{self, STEADY_RUN};
 
 use crate::health::Health;
 
+/// An API server's longest request, after the delay that the operator may have raised.
+const API_STOP_GRACE: Duration = Duration::from_secs(90);
 const STOP_GRACE: Duration = Duration::from_secs(20);
+/// etcd waits for its clients' streams to end, and its log is synced all along.
+const ETCD_STOP_GRACE: Duration = Duration::from_secs(2);
+/// Ready for this long, a component has shown that it stays up, and every balancer has probed it.
+const STEADY: Duration = Duration::from_millis(1500);
+const OVERDUE: Duration = Duration::from_secs(30);
+/// New settings on which a component is not ready by then have failed.
+const TRIAL: Duration = Duration::from_secs(150);
+const STAMP: &str = "BARQUE_STAMP";
 /// No component takes longer than this to read its files.
 const START_UP: Duration = Duration::from_secs(30);
 
@@ -31,6 +41,13 @@ pub(crate) struct Slot {
     failures: u32,
     not_before: Instant,
     last_exit: Option<String>,
+    /// The hash of what the process was started with, and of what it would be started with now.
+    stamp: Option<String>,
+    wanted_stamp: String,
+    /// When it last became ready, or stopped being so.
+    readiness: (bool, Instant),
+    /// It has not yet run steadily on the wanted stamp.
+    is_on_trial: bool,
 }
 
 impl Slot {
@@ -46,6 +63,10 @@ impl Slot {
             owner: layout.root().to_owned(),
             log_offset: log_length(&log),
             log,
+            stamp: process.as_ref().and_then(|process| process.variable(STAMP)),
+            wanted_stamp: String::new(),
+            readiness: (false, Instant::now()),
+            is_on_trial: true,
             process,
             stopping_since: None,
             proven: false,
@@ -67,12 +88,57 @@ impl Slot {
     }
 
     pub fn observe(&self, health: Option<&Health>) -> supervise::Process {
-        let health = self.own(health);
+        let (health, outdated) = (self.own(health), self.is_outdated());
         supervise::Process {
             running: self.process.is_some(),
-            ready: health.is_some_and(|health| health.fault.is_none()) && !self.tainted,
-            tainted: self.tainted || health.is_some_and(|health| health.has_foreign_keys),
+            ready: health.is_some_and(|health| health.fault.is_none())
+                && !self.tainted
+                && self.stopping_since.is_none(),
+            // During a rotation, the keys of the stage before are no fault.
+            tainted: self.tainted || (!outdated && health.is_some_and(|health| health.has_foreign_keys)),
             backing_off: Instant::now() < self.not_before,
+            outdated,
+            overdue: self.is_unready_for(OVERDUE),
+        }
+    }
+
+    fn is_outdated(&self) -> bool {
+        self.process.is_some() && self.stamp.as_ref() != Some(&self.wanted_stamp)
+    }
+
+    fn is_unready_for(&self, length: Duration) -> bool {
+        self.process.is_some() && !self.readiness.0 && self.readiness.1.elapsed() > length
+    }
+
+    fn is_steady(&self) -> bool {
+        self.process.is_some() && !self.is_outdated() && self.readiness.0 && self.readiness.1.elapsed() >= STEADY
+    }
+
+    /// Failures on other settings say nothing about these.
+    pub fn want(&mut self, stamp: String) {
+        if self.wanted_stamp != stamp {
+            (self.wanted_stamp, self.is_on_trial) = (stamp, true);
+            (self.failures, self.not_before, self.last_exit) = (0, Instant::now(), None);
+        }
+    }
+
+    /// A component that keeps failing must not hold up the change that would mend it, unless clients need it.
+    pub fn is_settled(&self) -> bool {
+        let is_broken = self.failures >= 2 || self.is_unready_for(TRIAL);
+        self.is_steady()
+            || (is_broken && !self.is_outdated() && !matches!(self.component, Component::Etcd | Component::ApiServer))
+    }
+
+    /// Why the settings that it is trying do not work, if they do not. `is_trying` says whether they are new.
+    pub fn verdict(&mut self, health: Option<&Health>, is_trying: bool) -> Option<String> {
+        self.is_on_trial &= is_trying && !self.is_steady();
+        let fault = || self.own(health).and_then(|health| health.fault.as_deref()).unwrap_or_default();
+        match &self.last_exit {
+            _ if !self.is_on_trial || self.is_outdated() => None,
+            Some(exit) if self.failures >= 2 => Some(format!("{} fails: {exit}", self.component)),
+            _ => self
+                .is_unready_for(TRIAL)
+                .then(|| format!("{} is not ready after {} s: {}", self.component, TRIAL.as_secs(), fault())),
         }
     }
 
@@ -84,7 +150,11 @@ impl Slot {
 
     /// Call after a pass that found its files right.
     pub fn prove(&mut self, health: Option<&Health>) {
-        self.proven |= self.observe(health).ready;
+        let is_ready = self.observe(health).ready;
+        self.proven |= is_ready;
+        if is_ready != self.readiness.0 {
+            self.readiness = (is_ready, Instant::now());
+        }
     }
 
     pub async fn exited(&self) {
@@ -101,12 +171,17 @@ impl Slot {
             (self.failures, self.last_exit) = (0, None);
         }
         if process.is_alive() {
-            if self.stopping_since.is_some_and(|since| since.elapsed() > STOP_GRACE) {
+            let grace = match self.component {
+                Component::Etcd => ETCD_STOP_GRACE,
+                Component::ApiServer => API_STOP_GRACE,
+                _ => STOP_GRACE,
+            };
+            if self.stopping_since.is_some_and(|since| since.elapsed() > grace) {
                 process.kill();
             }
             return;
         }
-        let status = process.exit_status();
+        let (status, was_outdated) = (process.exit_status(), self.is_outdated());
         if self.stopping_since.take().is_none() {
             let by_itself = status.is_none_or(|status| status.code().is_some());
             let words =
@@ -117,8 +192,11 @@ impl Slot {
                 status.map_or("status unknown".into(), |status| status.to_string()),
                 words.unwrap_or_default()
             ));
+            if was_outdated {
+                (self.failures, self.not_before) = (0, Instant::now());
+            }
         }
-        (self.process, self.proven, self.tainted) = (None, false, false);
+        (self.process, self.proven, self.tainted, self.readiness) = (None, false, false, (false, Instant::now()));
     }
 
     fn fail(&mut self, reason: String) {
@@ -128,17 +206,25 @@ impl Slot {
         self.last_exit = Some(reason);
     }
 
-    pub fn retry_at(&self) -> Option<Instant> {
-        (self.process.is_none() && Instant::now() < self.not_before).then_some(self.not_before)
+    /// When it may start again, or will have become steady.
+    pub fn next_event(&self) -> Option<Instant> {
+        let at = if self.process.is_none() {
+            Some(self.not_before)
+        } else {
+            self.readiness.0.then(|| self.readiness.1 + STEADY)
+        };
+        at.filter(|&at| Instant::now() < at)
     }
 
     pub fn start(&mut self, program: &Path, arguments: &[String]) {
-        let command = command(self.component, &self.owner, program, arguments);
+        let mut command = command(self.component, &self.owner, program, arguments);
+        command.env(STAMP, &self.wanted_stamp);
         self.log_offset = log_length(&self.log);
         match Process::spawn(command, &self.log) {
             Ok(process) => {
                 tracing::info!("started {}, process {}", self.component, process.pid());
-                self.process = Some(process);
+                (self.process, self.stamp, self.readiness) =
+                    (Some(process), Some(self.wanted_stamp.clone()), (false, Instant::now()));
             }
             Err(error) => self.fail(error.to_string()),
         }
@@ -148,7 +234,7 @@ impl Slot {
         if let (Some(process), None) = (&self.process, self.stopping_since) {
             tracing::info!("stopping {}", self.component);
             process.terminate();
-            self.stopping_since = Some(Instant::now());
+            (self.stopping_since, self.readiness) = (Some(Instant::now()), (false, Instant::now()));
         }
     }
 
@@ -166,7 +252,9 @@ impl Slot {
 
     pub fn report(&self, health: Option<&Health>, waiting: Option<String>) -> ComponentReport {
         let ready = self.observe(health).ready;
-        let now = waiting.or_else(|| self.own(health).and_then(|health| health.fault.clone()));
+        let now = waiting
+            .or_else(|| self.stopping_since.map(|_| "stopping".into()))
+            .or_else(|| self.own(health).and_then(|health| health.fault.clone()));
         let detail = match (now, &self.last_exit) {
             (Some(now), Some(before)) => Some(format!("{now}; last time {before}")),
             (now, before) => now.or_else(|| before.clone()),

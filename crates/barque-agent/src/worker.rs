@@ -1,21 +1,19 @@
 //! A worker's agent. It holds no key of the cluster's, and knows only what the masters publish.
 
+pub mod credentials;
+
 use std::time::Duration;
 
 use anyhow::Result;
 use barque_cluster::api::Api;
 use barque_core::certs::Ca;
-use barque_core::identity::KeyedCertificate;
 use barque_core::report::{AgentStatus, Report, Standing};
-use barque_core::stored::Stored;
-use barque_core::worker::{NodeSettings, WorkerCopy};
-use barque_host::files;
-use barque_pki::inspect;
-use barque_plan::certificates::node_client;
-use barque_plan::files::{File, PRIVATE, PUBLIC};
-use barque_plan::node_settings::{CONFIG_KEY, CONFIG_MAP, config_map_path};
-use barque_plan::nodes::{self, REPORT_ANNOTATION};
-use serde_json::json;
+use barque_core::worker::WorkerCopy;
+use barque_plan::files::{File, PUBLIC};
+use barque_plan::node_settings;
+use barque_plan::node_settings::{CONFIG_MAP, config_map_path};
+use barque_plan::nodes::{self, PROGRESS_ANNOTATION, REPORT_ANNOTATION};
+use serde_json::{Value, json};
 use tokio::net::UnixListener;
 use tokio::sync::Notify;
 
@@ -23,14 +21,24 @@ use crate::base::{Access, Base, update};
 use crate::keeper::{Keeper, twins};
 use crate::records::{WorkerRecords, worker_shelf};
 use crate::slots::TICK;
-use crate::{control, runtime};
+use crate::{control, progress, runtime};
 
 const RETRY: Duration = Duration::from_secs(2);
+/// Settings saved this recently can be started on without asking the masters.
+const FRESH: Duration = Duration::from_secs(20);
+const PATIENCE_FOR_SETTINGS: Duration = Duration::from_secs(5);
 
 pub(crate) async fn run(records: WorkerRecords, listener: UnixListener) -> Result<()> {
-    let WorkerRecords { layout, node, copy: WorkerCopy { settings, credentials } } = records;
+    let WorkerRecords { layout, node, copy: WorkerCopy { settings, credentials, renewed } } = records;
     let (shelf, keeper) = (worker_shelf(&node, &settings), Keeper::new(&layout));
-    let base = &Base::new(layout, node, shelf, keeper, Access { settings, credentials, is_member: true })?;
+    let base = &Base::new(layout, node, shelf, keeper, Access { settings, credentials, renewed, is_member: true })?;
+    let is_fresh = base
+        .layout
+        .worker_copy()
+        .metadata()
+        .and_then(|file| file.modified())
+        .is_ok_and(|time| time.elapsed().is_ok_and(|age| age < FRESH));
+    base.is_informed.set(is_fresh || base.access.borrow().settings.is_foreign);
     base.keeper.borrow_mut().remember(own_files(base));
     let status = || AgentStatus {
         report: base.report.borrow().clone(),
@@ -40,63 +48,50 @@ pub(crate) async fn run(records: WorkerRecords, listener: UnixListener) -> Resul
     };
     let talk = async |api: &Api| {
         tokio::select! {
-            never = follow_settings(base, api), if !base.access.borrow().settings.is_foreign => never,
-            never = publish_problems(base, api) => never,
-        }
+                    never = follow_settings(base, api), if !base.access.borrow().settings.is_foreign => never,
+                    never = publish_report(base, api) => never,
+        never = credentials::renew(base, api) => never,
+                }
     };
     tokio::select! {
-        biased;
-        never = keep_files(base) => never,
-        never = runtime::run(base) => never,
-        () = base.programs.run() => Ok(()),
-        never = base.as_kubelet(talk) => never,
-        never = control::serve(listener, status) => never,
-    }
+            biased;
+            never = keep_files(base) => never,
+            never = runtime::run(base) => never,
+            never = base.programs.run() => never,
+    never = progress::run(base) => never,
+            never = base.as_kubelet(talk) => never,
+            never = control::serve(listener, status) => never,
+        }
 }
 
 fn own_files(base: &Base) -> Vec<File> {
-    let (layout, Access { settings, credentials, .. }) = (&base.layout, base.access.borrow().clone());
+    let (layout, Access { settings, credentials, renewed, .. }) = (&base.layout, base.access.borrow().clone());
     let derived = vec![
         File::new(layout.certificate(Ca::Cluster.stem()), &settings.ca, PUBLIC, &[]),
         barque_plan::files::backends(layout, &settings),
     ];
     [
-        twins(&layout.worker_copy(), &WorkerCopy { settings, credentials }).into(),
+        twins(&layout.worker_copy(), &WorkerCopy { settings, credentials, renewed }).into(),
         twins(&layout.node_record(), &base.node).into(),
         derived,
     ]
     .concat()
 }
 
-/// The kubelet's current client certificate, if it is sound and this node's own.
-fn kubelets_credentials(base: &Base) -> Option<KeyedCertificate> {
-    let found = inspect::split_pair(&files::read_text(&base.layout.kubelet_client_pair()).ok()??).ok()?;
-    let access = base.access.borrow();
-    let is_sound = || {
-        inspect::leaf_of_any(&found, &access.settings.ca)
-            .is_ok_and(|(claims, _)| claims == node_client(&base.host().name))
-    };
-    (found == access.credentials || is_sound()).then_some(found)
-}
-
-/// The kubelet renews its certificate by itself, and insists that the current one is a link.
-fn restore_credentials(base: &Base) -> Result<()> {
-    let (credentials, path) =
-        (base.access.borrow().credentials.clone(), base.layout.kubelet_pki().join("kubelet-client-barque.pem"));
-    files::write(&path, format!("{}{}", credentials.certificate, credentials.key.expose()).as_bytes(), PRIVATE)?;
-    Ok(files::link(&base.layout.kubelet_client_pair(), &path)?)
-}
-
 async fn keep_files(base: &Base) -> ! {
     let mut access = base.access.subscribe();
     let mut wanted = own_files(base);
     // The link is missing for an instant while the kubelet renews, so one miss is not enough.
-    let mut was_missing = true;
+    let (mut was_missing, began) = (true, std::time::Instant::now());
     loop {
-        let found = kubelets_credentials(base);
-        let restored = if found.is_none() && was_missing { restore_credentials(base) } else { Ok(()) };
+        if began.elapsed() > PATIENCE_FOR_SETTINGS {
+            base.is_informed.set(true);
+        }
+        let found = credentials::of_kubelet(base);
+        let restored = if found.is_none() && was_missing { credentials::restore(base) } else { Ok(()) };
         was_missing = found.is_none();
         found.into_iter().for_each(|found| update(&base.access, |access| access.credentials = found));
+        base.note("certificate", credentials::check_expiry(base));
         base.note("files", restored.and(base.keeper.borrow_mut().pass(&wanted, &mut Vec::new())));
         if tokio::time::timeout(TICK, access.changed()).await.is_ok() {
             wanted = own_files(base);
@@ -112,12 +107,12 @@ async fn follow_settings(base: &Base, api: &Api) -> ! {
             match api.get(&config_map_path(CONFIG_MAP)).await {
                 // A missing or damaged list changes nothing: the saved one still leads to the masters.
                 Ok(map) => {
-                    let published =
-                        map.and_then(|map| NodeSettings::decode(map["data"][CONFIG_KEY].as_str()?.as_bytes()).ok());
+                    let published = map.and_then(|map| node_settings::from_bulletin(&map, &base.host().name).ok());
                     published
                         .into_iter()
                         .filter(|settings| !settings.servers.is_empty())
                         .for_each(|settings| update(&base.access, |access| access.settings = settings));
+                    base.is_informed.set(true);
                 }
                 Err(_) => {
                     tokio::time::sleep(RETRY).await;
@@ -143,14 +138,21 @@ fn problems(report: &Report) -> String {
     report.problems.iter().cloned().chain(crashing).collect::<Vec<_>>().join("\n")
 }
 
-async fn publish_problems(base: &Base, api: &Api) -> ! {
+fn annotations(report: &Report) -> Value {
+    let (problems, progress) = (problems(report), json!(report.progress).to_string());
+    json!({REPORT_ANNOTATION: (!problems.is_empty()).then_some(problems), PROGRESS_ANNOTATION: (report.progress.position.mark != 0).then_some(progress)})
+}
+
+async fn publish_report(base: &Base, api: &Api) -> ! {
     let mut report = base.report.subscribe();
     loop {
-        let text = problems(&report.borrow_and_update());
-        let patch = json!({"metadata": {"annotations": {REPORT_ANNOTATION: (!text.is_empty()).then_some(&text)}}});
-        match api.merge(&nodes::path(base.host().name.as_str()), &patch).await {
-            Ok(_) => drop(report.wait_for(|report| problems(report) != text).await),
-            Err(_) => tokio::time::sleep(5 * RETRY).await,
+        let published = annotations(&report.borrow_and_update());
+        let outcome =
+            api.merge(&nodes::path(base.host().name.as_str()), &json!({"metadata": {"annotations": published}})).await;
+        base.note("the masters", credentials::check_answer(base, outcome.as_ref().err()));
+        match outcome {
+            Ok(_) => drop(report.wait_for(|report| annotations(report) != published).await),
+            Err(_) => tokio::time::sleep(RETRY).await,
         }
     }
 }

@@ -132,6 +132,10 @@ impl Program {
         self == Self::Runc || Self::CONTAINERD.contains(&self)
     }
 
+    pub fn is_of_kubernetes(self) -> bool {
+        self.name().starts_with("kube")
+    }
+
     /// Whether its version matters, so that one from the operator's folder must be asked for it.
     pub(crate) fn is_versioned(self) -> bool {
         !self.may_come_from_path() && !Self::CNI.contains(&self)

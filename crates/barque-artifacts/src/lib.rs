@@ -1,5 +1,6 @@
 //! Finds, downloads and verifies the programs that barque runs.
 
+pub mod backup;
 mod cache;
 mod catalogue;
 mod download;

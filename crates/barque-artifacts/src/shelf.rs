@@ -70,6 +70,12 @@ impl Shelf {
         Self { settings, wanted, arch: Arch::of_this_machine() }
     }
 
+    /// The same places, for another release of Kubernetes.
+    #[must_use]
+    pub fn of(&self, kubernetes: Version) -> Self {
+        Self { wanted: Wanted { kubernetes, ..self.wanted }, ..self.clone() }
+    }
+
     /// The version of Kubernetes that lies directly in the operator's folder.
     pub async fn kubernetes_in(bin_dir: &Path) -> Option<Version> {
         version_of(Program::KubeApiserver, &bin_dir.join(Program::KubeApiserver.name())).await.ok()

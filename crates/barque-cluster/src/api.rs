@@ -156,6 +156,28 @@ impl Api {
         Ok(if let Some(Value::Array(items)) = items { items } else { Vec::new() })
     }
 
+    /// Lists in pages, and keeps only what `read` makes of each object.
+    pub async fn collect<T>(&self, path: &str, read: impl Fn(&Value) -> Option<T>) -> Result<Vec<T>, Error> {
+        let (separator, mut token, mut found) = (if path.contains('?') { '&' } else { '?' }, String::new(), Vec::new());
+        loop {
+            let page = self.call(Method::GET, &format!("{path}{separator}limit=200&continue={token}"), None).await?;
+            found.extend(page["items"].as_array().into_iter().flatten().filter_map(&read));
+            token = page["metadata"]["continue"].as_str().unwrap_or_default().into();
+            if token.is_empty() {
+                return Ok(found);
+            }
+        }
+    }
+
+    /// False if a disruption budget forbids it.
+    pub async fn evict(&self, namespace: &str, pod: &str) -> Result<bool, Error> {
+        let eviction = serde_json::json!({"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": pod, "namespace": namespace}});
+        match self.post(&format!("/api/v1/namespaces/{namespace}/pods/{pod}/eviction"), &eviction).await {
+            Err(error) if error.code() == Some(429) => Ok(false),
+            outcome => unless_missing(outcome).map(|_| true),
+        }
+    }
+
     pub async fn create(&self, object: &Value) -> Result<Value, Error> {
         self.post(&collection_of(object), object).await
     }

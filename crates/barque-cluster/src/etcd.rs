@@ -23,6 +23,7 @@ use crate::grpc;
 
 /// Beyond an election, and a slow disk's sync.
 const TIMEOUT: Duration = Duration::from_secs(4);
+const PAGE: i64 = 100;
 
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
 #[error("etcd at {address}: {message}")]
@@ -168,7 +169,16 @@ impl Client {
 
     /// A linearizable read, with the revision at which it held.
     pub async fn read_prefix(&self, prefix: &str) -> Result<(Vec<Entry>, i64), Error> {
-        let request = wire::RangeRequest { key: prefix.into(), range_end: prefix_end(prefix) };
+        self.range(wire::RangeRequest { key: prefix.into(), range_end: prefix_end(prefix), limit: 0 }).await
+    }
+
+    /// The next entries under `prefix` after this one; none at the end. Pages may be of different revisions.
+    pub async fn read_page(&self, prefix: &str, after: Option<&Entry>) -> Result<Vec<Entry>, Error> {
+        let key = after.map_or_else(|| prefix.into(), |last| format!("{}\0", last.key)).into();
+        Ok(self.range(wire::RangeRequest { key, range_end: prefix_end(prefix), limit: PAGE }).await?.0)
+    }
+
+    async fn range(&self, request: wire::RangeRequest) -> Result<(Vec<Entry>, i64), Error> {
         let response: wire::RangeResponse = self.call("/etcdserverpb.KV/Range", needing_leader(request)).await?;
         let entry = |kv: wire::KeyValue| Entry {
             key: String::from_utf8_lossy(&kv.key).into(),
@@ -176,6 +186,26 @@ impl Client {
             revision: kv.mod_revision,
         };
         Ok((response.kvs.into_iter().map(entry).collect(), response.header.unwrap_or_default().revision))
+    }
+
+    pub async fn put(&self, key: &str, value: Vec<u8>) -> Result<(), Error> {
+        self.put_leased(key, value, Lease(0)).await
+    }
+
+    /// This member's database in pieces, followed by its SHA-256. It needs no quorum.
+    pub async fn snapshot<E: From<Error>>(&self, mut piece: impl AsyncFnMut(&[u8]) -> Result<(), E>) -> Result<(), E> {
+        let path = PathAndQuery::from_static("/etcdserverpb.Maintenance/Snapshot");
+        let call = async {
+            grpc::ready(&self.channel)
+                .await?
+                .server_streaming(Request::new(wire::Empty {}), path, ProstCodec::default())
+                .await
+        };
+        let mut responses: Streaming<wire::SnapshotResponse> = self.in_time(call).await?.into_inner();
+        while let Some(response) = self.in_time(responses.message()).await? {
+            piece(&response.blob).await?;
+        }
+        Ok(())
     }
 
     pub async fn put_leased(&self, key: &str, value: Vec<u8>, lease: Lease) -> Result<(), Error> {

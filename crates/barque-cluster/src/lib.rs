@@ -7,5 +7,6 @@ pub mod etcd;
 mod grpc;
 pub mod https;
 pub mod route;
+pub mod serve;
 pub mod store;
 pub mod wait;

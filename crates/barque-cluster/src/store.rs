@@ -67,7 +67,8 @@ impl Store {
         &self.etcd
     }
 
-    async fn read(&self) -> Result<(Snapshot, i64), Error> {
+    /// With the revision at which it held.
+    pub async fn read(&self) -> Result<(Snapshot, i64), Error> {
         let (entries, revision) = self.etcd.read_prefix(PREFIX).await?;
         let state = entries.iter().find(|entry| entry.key == STATE).ok_or(Error::Empty)?;
         let snapshot = Snapshot {

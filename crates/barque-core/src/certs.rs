@@ -76,6 +76,8 @@ pub struct Asked {
 }
 
 pub const LEAF_LIFETIME: SignedDuration = SignedDuration::from_hours(365 * 24);
+/// For the clocks of other hosts.
+pub const LEAF_BACKDATE: SignedDuration = SignedDuration::from_mins(5);
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -85,6 +87,11 @@ pub struct Validity {
 }
 
 impl Validity {
+    /// Of a leaf, counted from when it was issued.
+    pub fn lifetime(&self) -> SignedDuration {
+        self.not_after.duration_since(self.not_before) - LEAF_BACKDATE
+    }
+
     pub fn contains(&self, time: Timestamp) -> bool {
         (self.not_before..=self.not_after).contains(&time)
     }

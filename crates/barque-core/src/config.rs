@@ -18,9 +18,11 @@ use jiff::SignedDuration;
 pub use own::schema;
 use serde_json::{Value, json};
 use shape::Findings;
+pub(crate) use tree::decode;
 
 use crate::Invalid;
 use crate::extra_args::ExtraArgs;
+use crate::identity::LARGEST_SHARED_FILES;
 use crate::names::{Endpoint, Name};
 use crate::network::Ranges;
 use crate::node::Taint;
@@ -69,6 +71,8 @@ pub struct Config {
     pub name: Option<Name>,
     /// The fields of [`ClusterSpec`] that the file sets, each already checked.
     spec: serde_json::Map<String, Value>,
+    /// The shared files that it names, by digest, once [`Self::read_files`] has run.
+    pub contents: std::collections::BTreeMap<String, crate::secret::Secret>,
     /// From kubeadm's `stable-1.33`.
     pub series: Option<(u16, u16)>,
     pub cert_dir: Option<PathBuf>,
@@ -133,6 +137,28 @@ impl Config {
     pub fn ranges(&self) -> Option<Ranges> {
         let network = self.spec.get("network")?;
         parsed(&network["services"]).or_else(|| parsed(&network["pods"]))
+    }
+
+    /// Replaces each shared file's path with its digest. `read` gives that, and the content.
+    pub fn read_files(
+        &mut self,
+        read: impl Fn(&str) -> Result<(String, crate::secret::Secret), Invalid>,
+    ) -> Result<(), Invalid> {
+        let paths = self.spec.get_mut("files").and_then(Value::as_object_mut).into_iter().flatten();
+        // `config show` prints the digest of a file that the masters hold.
+        for (name, path) in paths.filter(|(_, path)| !path.as_str().is_some_and(|path| path.starts_with("sha256:"))) {
+            let (digest, content) = read(path.as_str().unwrap_or_default())
+                .map_err(|reason| Invalid(format!("spec.files.{name}: {reason}")))?;
+            *path = digest.as_str().into();
+            self.contents.insert(digest, content);
+        }
+        if self.contents.values().map(|content| content.expose().len()).sum::<usize>() > LARGEST_SHARED_FILES {
+            return Err(Invalid(format!(
+                "spec.files: the files are larger than {} KiB together",
+                LARGEST_SHARED_FILES >> 10
+            )));
+        }
+        Ok(())
     }
 
     /// `base`, with whatever the file sets.

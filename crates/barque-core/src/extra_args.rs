@@ -3,13 +3,18 @@
 use serde::{Deserialize, Serialize};
 
 use crate::Invalid;
+use crate::names::Name;
 use crate::process::Component;
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Arg {
     pub name: String,
+    #[serde(default)]
     pub value: String,
+    /// The value is the path of this shared file.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub file: Option<Name>,
 }
 
 /// In order, and a name may repeat.
@@ -56,7 +61,9 @@ fn reserved(component: Component) -> &'static [&'static str] {
             "etcd-cafile",
             "etcd-certfile",
             "etcd-keyfile",
+            "etcd-prefix",
             "etcd-servers",
+            "etcd-servers-overrides",
             "secure-port",
             "service-account-key-file",
             "service-account-signing-endpoint",
@@ -108,6 +115,6 @@ impl Arg {
                 "barque sets {component}'s --{name} itself, to keep the nodes alike: leave it out"
             )));
         }
-        Ok(Self { name, value: value.into() })
+        Ok(Self { name, value: value.into(), file: None })
     }
 }

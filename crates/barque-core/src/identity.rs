@@ -1,10 +1,15 @@
 //! The keys that every master shares.
 
+use std::collections::BTreeMap;
+
 use serde::{Deserialize, Serialize};
 
 use crate::certs::Ca;
 use crate::secret::Secret;
 use crate::stored::Stored;
+
+/// Of all shared files together. Every master's sealed copy holds them, in one value in etcd.
+pub const LARGEST_SHARED_FILES: usize = 48 << 10;
 
 /// A certificate and its private key, in PEM.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -19,6 +24,9 @@ pub struct Authority {
     pub signer: KeyedCertificate,
     /// Every certificate that is trusted, the signer's among them: the text of `ca.crt`.
     pub trusted: String,
+    /// The next signer, while it is trusted and not yet in use.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub next: Option<KeyedCertificate>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -26,6 +34,8 @@ pub struct ServiceAccountKeys {
     pub signer: Secret,
     /// Every public key that is accepted, the signer's among them: the text of `sa.pub`.
     pub trusted: String,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub next: Option<Secret>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -44,9 +54,16 @@ pub struct Identity {
     pub service_account: ServiceAccountKeys,
     /// The first encrypts; all decrypt.
     pub encryption: Vec<EncryptionKey>,
+    /// The content of the shared files, by digest.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub files: BTreeMap<String, Secret>,
 }
 
 impl Identity {
+    pub fn authorities_mut(&mut self) -> [(Ca, &mut Authority); 3] {
+        [(Ca::Cluster, &mut self.cluster_ca), (Ca::FrontProxy, &mut self.front_proxy_ca), (Ca::Etcd, &mut self.etcd_ca)]
+    }
+
     pub fn authority(&self, ca: Ca) -> &Authority {
         match ca {
             Ca::Cluster => &self.cluster_ca,

@@ -86,6 +86,22 @@ impl Layout {
         self.config_dir().join("signing-ca.crt")
     }
 
+    pub fn user_directory(&self) -> PathBuf {
+        self.config_dir().join("users.json")
+    }
+
+    pub fn users_webhook(&self) -> PathBuf {
+        self.config_dir().join("users-webhook.conf")
+    }
+
+    pub fn shared_files(&self) -> PathBuf {
+        self.config_dir().join("files")
+    }
+
+    pub fn backups(&self) -> PathBuf {
+        self.root.join("backups")
+    }
+
     pub fn backends(&self) -> PathBuf {
         self.config_dir().join("backends.json")
     }
@@ -101,8 +117,9 @@ impl Layout {
         self.pki.join("kubelet")
     }
 
-    pub fn kubelet_client_pair(&self) -> PathBuf {
-        self.kubelet_pki().join("kubelet-client-current.pem")
+    /// `kind` is `client` or `server`.
+    pub fn kubelet_pair(&self, kind: &str) -> PathBuf {
+        self.kubelet_pki().join(format!("kubelet-{kind}-current.pem"))
     }
 
     /// Links to the programs that others look up by name.

@@ -4,7 +4,9 @@
 mod text;
 
 pub mod backends;
+pub mod backup;
 pub mod certs;
+pub mod change;
 pub mod config;
 pub mod extra_args;
 pub mod identity;
@@ -12,6 +14,7 @@ pub mod layout;
 pub mod names;
 pub mod network;
 pub mod node;
+pub mod period;
 pub mod process;
 pub mod report;
 pub mod secret;
@@ -20,6 +23,7 @@ pub mod spec;
 pub mod state;
 pub mod stored;
 pub mod token;
+pub mod users;
 pub mod version;
 pub mod worker;
 pub mod yaml;

@@ -33,6 +33,7 @@ pub struct Ports {
     pub controller_manager: u16,
     pub scheduler: u16,
     pub balancer: u16,
+    pub users: u16,
 }
 
 impl Default for Ports {
@@ -44,6 +45,7 @@ impl Default for Ports {
             controller_manager: 10257,
             scheduler: 10259,
             balancer: 6445,
+            users: 6446,
         }
     }
 }
@@ -54,7 +56,7 @@ impl Ports {
         [self.api, self.etcd_client, self.etcd_peer]
     }
 
-    pub fn with_purposes(&self) -> [(u16, &'static str); 6] {
+    pub fn with_purposes(&self) -> [(u16, &'static str); 7] {
         [
             (self.api, "the API server"),
             (self.etcd_client, "etcd's clients"),
@@ -62,6 +64,7 @@ impl Ports {
             (self.controller_manager, "the controller-manager"),
             (self.scheduler, "the scheduler"),
             (self.balancer, "the balancer"),
+            (self.users, "static users' tokens"),
         ]
     }
 }

@@ -1,15 +1,17 @@
 //! What each agent says about its master, and the status of the whole cluster.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use crate::certs::CertificateInfo;
+use crate::change::{ChangeStatus, Failed, Kind, Outlook, Progress};
 use crate::names::{Endpoint, Name, San};
 use crate::node::Id;
 use crate::process::Component;
+use crate::spec::ClusterSpec;
 use crate::state::Phase;
 use crate::stored::Stored;
 use crate::version::Version;
@@ -29,6 +31,22 @@ pub struct Report {
     /// How much of its quota this member's database takes.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub etcd_percent_used: Option<u8>,
+    /// The control plane's components that run on other settings or keys than they now should.
+    #[serde(skip_serializing_if = "BTreeSet::is_empty")]
+    pub outdated: BTreeSet<String>,
+    /// Whether the control plane has loaded this generation, and proved healthy on it.
+    pub is_settled: bool,
+    pub leads_etcd: bool,
+    /// How often this agent has handed etcd's leadership over.
+    pub handovers: u32,
+    /// The mark of a change whose settings this master has gone back on, and why.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub failure: Option<(u64, String)>,
+    /// Of the half that runs pods.
+    pub progress: Progress,
+    /// From the master that conducts the current change.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub outlook: Option<Outlook>,
     /// The most recent repairs, oldest first.
     pub repairs: Vec<Repair>,
     /// Whatever keeps the agent from doing its work.
@@ -49,6 +67,11 @@ impl Report {
 
     pub fn is_running(&self, component: Component) -> bool {
         self.component(component).is_some_and(|report| report.pid.is_some())
+    }
+
+    /// Whether clients can do without another master because of this one.
+    pub fn serves(&self) -> bool {
+        self.is_ready(Component::Etcd) && self.is_ready(Component::ApiServer)
     }
 
     /// The first component, in start order, that is not ready, and why.
@@ -122,10 +145,33 @@ pub struct ClusterStatus {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub rejected: Option<String>,
     pub state_generation: u64,
+    /// In force on every node.
+    pub settings: ClusterSpec,
+    /// Accepted, and not yet in force everywhere.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub wanted: Option<ClusterSpec>,
     pub identity_digest: String,
     /// Every name that the API certificates must hold, and why.
     pub names: BTreeMap<San, String>,
     pub masters: Vec<MasterStatus>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub change: Option<ChangeStatus>,
+    /// Changes that wait for the current one.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub queued: Vec<Kind>,
+    /// How many changes have begun.
+    pub changes_begun: u64,
+    /// The count of each kind's request when its latest change began.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub begun: BTreeMap<Kind, u64>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub last_failed: Option<Failed>,
+    /// The master that holds the turn.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub turn: Option<Name>,
+    /// The masters for which maintenance was asked.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub maintenance: BTreeSet<Name>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]

@@ -1,16 +1,18 @@
 //! The settings of a cluster: the `spec` of its Cluster record.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
 use crate::Invalid;
-use crate::certs::KeyAlgorithm;
-use crate::extra_args::ExtraArgs;
+use crate::certs::{KeyAlgorithm, LEAF_LIFETIME};
+use crate::extra_args::{Arg, ExtraArgs};
 use crate::names::{Endpoint, Name, San};
 use crate::network::{Ranges, nth_address};
+use crate::period::Period;
+use crate::process::Component;
 use crate::version::Version;
 
 /// Go's TLS client refuses a certificate message over 256 KiB; this many names stay well below.
@@ -41,6 +43,23 @@ pub struct ClusterSpec {
     pub kube_proxy: Passthrough,
     pub image_repository: String,
     pub dns: DnsSpec,
+    #[serde(default)]
+    pub certificates: CertificatesSpec,
+    /// The digest of each shared file, as `sha256:HEX`. The content is sealed with the identity.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub files: BTreeMap<Name, String>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct CertificatesSpec {
+    pub lifetime: Period,
+}
+
+impl Default for CertificatesSpec {
+    fn default() -> Self {
+        Self { lifetime: Period(LEAF_LIFETIME) }
+    }
 }
 
 fn is_default<T: Default + PartialEq>(value: &T) -> bool {
@@ -198,7 +217,51 @@ impl ClusterSpec {
             kube_proxy: Passthrough::default(),
             image_repository: DEFAULT_IMAGE_REPOSITORY.into(),
             dns: DnsSpec { enabled: true, image: None },
+            certificates: CertificatesSpec::default(),
+            files: BTreeMap::new(),
         }
+    }
+
+    /// Takes over the settings that need no restart.
+    pub fn take_live(&mut self, from: &Self) {
+        self.endpoint.clone_from(&from.endpoint);
+        self.api_server.cert_sans.clone_from(&from.api_server.cert_sans);
+        self.dns.image.clone_from(&from.dns.image);
+    }
+
+    pub fn extra_args(&self, component: Component) -> Option<&ExtraArgs> {
+        Some(match component {
+            Component::Etcd => &self.etcd.extra_args,
+            Component::ApiServer => &self.api_server.extra_args,
+            Component::ControllerManager => &self.controller_manager.extra_args,
+            Component::Scheduler => &self.scheduler.extra_args,
+            Component::Kubelet => &self.kubelet.extra_args,
+            Component::KubeProxy => &self.kube_proxy.extra_args,
+            Component::Balancer | Component::Containerd => return None,
+        })
+    }
+
+    fn validate_args(&self, component: Component) -> Result<(), Invalid> {
+        for arg in self.extra_args(component).into_iter().flat_map(|args| &args.0) {
+            // A record that was edited by hand has not been through the config reader.
+            if Arg::new(component, &arg.name, &arg.value)?.name != arg.name {
+                return Err(Invalid(format!(
+                    "write {component}'s flag {:?} without leading dashes or underscores",
+                    arg.name
+                )));
+            }
+            let problem = match &arg.file {
+                Some(_) if !Component::OF_MASTER.contains(&component) => "and shared files reach only the masters",
+                Some(file) if !self.files.contains_key(file) => "which spec.files lacks",
+                _ => continue,
+            };
+            return Err(Invalid(format!(
+                "{component}'s --{} names the file {}, {problem}",
+                arg.name,
+                crate::list(&arg.file)
+            )));
+        }
+        Ok(())
     }
 
     /// In bytes. etcd takes zero for its default.
@@ -219,6 +282,10 @@ impl ClusterSpec {
                 "the settings are larger than 256 KiB, which is more than every node can be sent".into(),
             ));
         }
+        if self.certificates.lifetime.0.as_secs() < 60 {
+            return Err(Invalid("certificates.lifetime must be at least 1m".into()));
+        }
+        Component::ALL.into_iter().try_for_each(|component| self.validate_args(component))?;
         self.network.validate()
     }
 }

@@ -5,12 +5,14 @@ use std::net::IpAddr;
 
 use serde::{Deserialize, Serialize};
 
+use crate::change::{Change, Changes, Stage};
 use crate::identity::{Identity, Sealed};
 use crate::names::Name;
 use crate::node::{Host, Id};
 use crate::report::Report;
 use crate::spec::ClusterSpec;
 use crate::stored::Stored;
+use crate::users::User;
 use crate::version::Version;
 
 /// One document, replaced whole by compare-and-swap.
@@ -22,8 +24,9 @@ pub struct ClusterState {
     pub epoch: u64,
     /// Raised by every write. Zero only in a founder's copy, before etcd has held the state.
     pub generation: u64,
+    /// The settings in force, as of the last change that ended.
     pub spec: ClusterSpec,
-    /// The version of the Cluster record that `spec` was copied from.
+    /// The latest version of the Cluster record that was accepted.
     pub accepted: Option<RecordVersion>,
     /// The etcd that the cluster was founded on. Every member runs this minor version.
     pub etcd_version: Version,
@@ -33,13 +36,22 @@ pub struct ClusterState {
     /// Whether anonymous clients have once been allowed to read `cluster-info`. That is done only
     /// once, so that an operator can take it back.
     pub has_published_cluster_info: bool,
-    /// Who may change etcd's membership. It does not expire.
+    /// The one master that may be disrupted, or may change etcd's membership. It does not expire.
     pub turn: Option<Id>,
+    pub changes: Changes,
+    pub users: Vec<User>,
 }
 
 impl ClusterState {
     pub fn is_founding(&self) -> bool {
         self.generation == 0
+    }
+
+    /// The settings for the components that `stage` restarts. With no node, for one that has not moved.
+    pub fn spec_for(&self, stage: Stage, node: Option<&Name>) -> &ClusterSpec {
+        let is_moved =
+            |change: &&Change| change.has_passed(stage) || node.is_some_and(|node| change.has_moved(stage, node));
+        self.changes.current.as_ref().filter(is_moved).and_then(|change| change.to.as_ref()).unwrap_or(&self.spec)
     }
 
     pub fn master(&self, id: &Id) -> Option<&Master> {

@@ -2,6 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
+use crate::change::Position;
 use crate::identity::KeyedCertificate;
 use crate::names::{Endpoint, Name};
 use crate::spec::{NetworkSpec, Passthrough};
@@ -22,6 +23,13 @@ pub struct NodeSettings {
     pub image_repository: String,
     /// The cluster is kubeadm's, and brings its own kube-proxy and network.
     pub is_foreign: bool,
+    /// The one CA that should have signed the node's certificates. Empty if any in `ca` will do.
+    pub signer: String,
+    /// Raised to make every node renew its certificates.
+    pub renewals: u64,
+    /// The id of the key that pods' tokens should be signed with, once there has been a rotation.
+    pub token_key: Option<String>,
+    pub position: Position,
 }
 
 impl Stored for NodeSettings {
@@ -35,9 +43,19 @@ pub struct WorkerCopy {
     pub settings: NodeSettings,
     /// The kubelet's latest client certificate.
     pub credentials: KeyedCertificate,
+    pub renewed: Renewed,
 }
 
 impl Stored for WorkerCopy {
     const KIND: &'static str = "worker's copy";
     const FORMAT: u32 = 1;
+}
+
+/// The renewals that a worker's agent has made, as opposed to those of its kubelet.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Renewed {
+    pub times: u64,
+    /// The settings' `renewals` at the last of them.
+    pub up_to: u64,
 }

@@ -2,17 +2,20 @@
 
 use std::collections::BTreeMap;
 use std::io;
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use barque_core::names::Endpoint;
 use socket2::{SockRef, TcpKeepalive};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
 use tokio_util::sync::CancellationToken;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(1);
 const BUFFER: usize = 32 << 10;
+/// Longer than an API server's default delay between announcing its stop and closing connections.
+const LONGEST_HOLD: Duration = Duration::from_millis(1200);
 
 /// From the most to the least preferred.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -21,15 +24,18 @@ pub enum Health {
     Unknown,
     /// It answers, so its open connections may finish their work.
     Unready,
+    /// It has announced that it is about to stop.
+    Draining,
     Refusing,
     /// It answers nothing, so its clients would hang: their connections are closed.
     Silent,
 }
 
-#[derive(Debug)]
+#[derive(Debug, Clone)]
 struct Backend {
     health: Health,
     connections: CancellationToken,
+    is_draining: Arc<AtomicBool>,
 }
 
 #[derive(Debug, Default)]
@@ -48,9 +54,11 @@ impl Balancer {
         let mut backends = self.backends();
         backends.retain(|server, _| servers.contains(server));
         for server in servers {
-            backends
-                .entry(server.clone())
-                .or_insert_with(|| Backend { health: Health::Unknown, connections: CancellationToken::new() });
+            backends.entry(server.clone()).or_insert_with(|| Backend {
+                health: Health::Unknown,
+                connections: CancellationToken::new(),
+                is_draining: Arc::default(),
+            });
         }
     }
 
@@ -61,11 +69,12 @@ impl Balancer {
         if health == Health::Silent {
             std::mem::take(&mut backend.connections).cancel();
         }
+        backend.is_draining.store(health == Health::Draining, Ordering::Relaxed);
         std::mem::replace(&mut backend.health, health) != health
     }
 
     /// Every server, healthiest first, with the healthiest taking turns.
-    fn candidates(&self) -> Vec<(Endpoint, CancellationToken)> {
+    fn candidates(&self) -> Vec<(Endpoint, Backend)> {
         let backends = self.backends();
         let mut ranked: Vec<_> = backends.iter().collect();
         ranked.sort_by_key(|(_, backend)| backend.health);
@@ -73,7 +82,7 @@ impl Balancer {
         if best > 0 {
             ranked[..best].rotate_left(self.accepted.fetch_add(1, Ordering::Relaxed) % best);
         }
-        ranked.into_iter().map(|(server, backend)| (server.clone(), backend.connections.clone())).collect()
+        ranked.into_iter().map(|(server, backend)| (server.clone(), backend.clone())).collect()
     }
 
     pub async fn serve(self: Arc<Self>, listener: TcpListener) -> ! {
@@ -90,16 +99,53 @@ impl Balancer {
     }
 
     async fn forward(self: Arc<Self>, mut client: TcpStream) -> io::Result<()> {
-        for (server, connections) in self.candidates() {
+        for (server, backend) in self.candidates() {
             let dial = TcpStream::connect((server.host.to_string(), server.port));
             let Ok(Ok(mut upstream)) = tokio::time::timeout(CONNECT_TIMEOUT, dial).await else { continue };
             tune(&client)?;
             tune(&upstream)?;
-            let copy = tokio::io::copy_bidirectional_with_sizes(&mut client, &mut upstream, BUFFER, BUFFER);
-            return connections.run_until_cancelled(copy).await.transpose().map(drop);
+            let copy = relay(&mut client, &mut upstream, &backend.is_draining);
+            return backend.connections.run_until_cancelled(copy).await.transpose().map(drop);
         }
         Ok(())
     }
+}
+
+async fn relay(client: &mut TcpStream, server: &mut TcpStream, is_draining: &AtomicBool) -> io::Result<()> {
+    let ((mut from_client, mut to_client), (mut from_server, mut to_server)) = (client.split(), server.split());
+    let offers_http2 = AtomicBool::new(false);
+    let requests = async {
+        let mut buffer = Vec::with_capacity(BUFFER);
+        from_client.read_buf(&mut buffer).await?;
+        // The protocols are listed in the clear in a TLS greeting.
+        offers_http2.store(buffer.windows(3).any(|bytes| bytes == b"\x02h2"), Ordering::Relaxed);
+        while !buffer.is_empty() {
+            to_server.write_all(&buffer).await?;
+            buffer.clear();
+            from_client.read_buf(&mut buffer).await?;
+        }
+        to_server.shutdown().await
+    };
+    let answers = async {
+        let mut buffer = Vec::with_capacity(BUFFER);
+        while from_server.read_buf(&mut buffer).await? > 0 {
+            if is_draining.load(Ordering::Relaxed) && !offers_http2.load(Ordering::Relaxed) {
+                hold(&mut from_server, &mut buffer).await;
+            }
+            to_client.write_all(&buffer).await?;
+            buffer.clear();
+        }
+        to_client.shutdown().await
+    };
+    tokio::try_join!(requests, answers).map(drop)
+}
+
+/// HTTP/1 has no GOAWAY: a stopping server closes an idle connection, and a request that crosses
+/// the close fails. A client that gets its answer and the close together has sent none.
+async fn hold(server: &mut (impl AsyncRead + Unpin), answer: &mut Vec<u8>) {
+    let until_closed =
+        async { while answer.len() < BUFFER && server.read_buf(answer).await.is_ok_and(|count| count > 0) {} };
+    let _ = tokio::time::timeout(LONGEST_HOLD, until_closed).await;
 }
 
 /// Keep-alives end a connection whose far end vanished without a word.

@@ -38,17 +38,28 @@ fn create_with_mode(path: &Path, mode: u32) -> Result<(), Error> {
 
 /// Replaces the file in one step, synced to disk. It is never missing, partial or too open.
 pub fn write(path: &Path, content: &[u8], mode: u32) -> Result<(), Error> {
+    write_with(path, mode, |file| file.write_all(content))
+}
+
+/// [`write`], for content that is too large to hold.
+pub fn write_with<T>(path: &Path, mode: u32, fill: impl FnOnce(&mut dyn Write) -> io::Result<T>) -> Result<T, Error> {
     use atomic_write_file::unix::OpenOptionsExt;
     if let Some(parent) = path.parent() {
         create_dir(parent)?;
     }
-    let write = || -> io::Result<()> {
+    let write = || -> io::Result<T> {
         let mut file = AtomicWriteFile::options().preserve_mode(false).preserve_owner(false).mode(mode).open(path)?;
         file.set_permissions(Permissions::from_mode(mode))?;
-        file.write_all(content)?;
-        file.commit()
+        let filled = fill(&mut file)?;
+        file.commit().map(|()| filled)
     };
     write().on("write", path)
+}
+
+/// A file without a name, on the disk of `folder`. It goes when it is closed, even after a crash.
+pub fn scratch(folder: &Path) -> Result<File, Error> {
+    create_dir(folder)?;
+    tempfile::tempfile_in(folder).on("create a file in", folder)
 }
 
 /// Points `link` at `target` in one step, unless it does already.

@@ -124,6 +124,14 @@ impl Process {
         self.pid.as_raw_pid().unsigned_abs()
     }
 
+    /// A variable of the environment that it was started with.
+    pub fn variable(&self, name: &str) -> Option<String> {
+        let environment = fs::read(format!("/proc/{}/environ", self.pid)).ok()?;
+        String::from_utf8_lossy(&environment)
+            .split('\0')
+            .find_map(|entry| Some(entry.strip_prefix(name)?.strip_prefix('=')?.to_owned()))
+    }
+
     pub fn age(&self) -> Duration {
         since_boot().saturating_sub(self.started)
     }

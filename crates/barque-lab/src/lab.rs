@@ -44,16 +44,16 @@ pub struct Lab {
 impl Lab {
     /// The hub is 10.77.0.254 and fd77::254, and every host's default route.
     pub fn start() -> Self {
-Self::with(Box::new(MACHINE.read().unwrap_or_else(PoisonError::into_inner)))
-}
+        Self::with(Box::new(MACHINE.read().unwrap_or_else(PoisonError::into_inner)))
+    }
 
-/// Waits until no other lab runs: for tests in which a starved etcd's election would be a failure.
-pub fn alone() -> Self {
-Self::with(Box::new(MACHINE.write().unwrap_or_else(PoisonError::into_inner)))
-}
+    /// Waits until no other lab runs: for tests in which a starved etcd's election would be a failure.
+    pub fn alone() -> Self {
+        Self::with(Box::new(MACHINE.write().unwrap_or_else(PoisonError::into_inner)))
+    }
 
-fn with(share: Box<dyn Any + Sync>) -> Self {
-assert!(rustix::process::geteuid().is_root(), "the cluster tests need root: run scripts/test");
+    fn with(share: Box<dyn Any + Sync>) -> Self {
+        assert!(rustix::process::geteuid().is_root(), "the cluster tests need root: run scripts/test");
         assert!(kit().join("recipe").exists(), "{} holds no programs: run scripts/provision", kit().display());
         let mut command = Command::new("unshare");
         let mut holder = command

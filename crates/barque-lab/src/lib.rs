@@ -13,8 +13,8 @@ mod host;
 mod kit;
 pub mod kubeadm;
 mod lab;
+mod parts;
 mod writer;
-
 use std::time::{Duration, Instant};
 
 pub use client::Client;
@@ -22,6 +22,7 @@ pub use command::{Outcome, Running};
 pub use host::Host;
 pub use kit::kit;
 pub use lab::{Init, Lab};
+pub use parts::run_parts;
 pub use writer::{Tally, Writer};
 
 const PATIENCE: Duration = Duration::from_secs(120);

@@ -7,12 +7,13 @@ use x509_parser::prelude::{AttributeTypeAndValue, FromDer, ParsedExtension, X509
 
 use crate::{Error, inspect, keys, pem_text};
 
-/// A request for a client certificate in at most one group.
+/// A request for a certificate in at most one group.
 pub fn create(claims: &Claims, key: &Secret) -> Result<String, Error> {
     let mut params = CertificateParams::default();
     params.distinguished_name = DistinguishedName::new();
     claims.groups.iter().for_each(|group| params.distinguished_name.push(DnType::OrganizationName, group));
     params.distinguished_name.push(DnType::CommonName, &claims.common_name);
+    params.subject_alt_names = crate::issue::alternative_names(claims)?;
     params
         .serialize_request(&keys::load(key)?)
         .and_then(|request| request.pem())

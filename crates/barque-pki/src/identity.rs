@@ -33,11 +33,21 @@ pub fn complete(existing: Existing, algorithm: KeyAlgorithm, now: Timestamp) -> 
             Some(keys) => keys,
             None => import_service_account(keys::generate(algorithm)?, None)?,
         },
-        encryption: vec![EncryptionKey {
-            name: format!("key-{}", random::id()),
-            secret: BASE64_STANDARD.encode(random::bytes::<32>().as_ref()).into(),
-        }],
+        encryption: vec![new_encryption_key()],
+        files: Default::default(),
     })
+}
+
+pub(crate) fn new_encryption_key() -> EncryptionKey {
+    EncryptionKey {
+        name: format!("key-{}", random::id()),
+        secret: BASE64_STANDARD.encode(random::bytes::<32>().as_ref()).into(),
+    }
+}
+
+/// How a shared file is named in the settings and in the identity.
+pub fn file_digest(content: &Secret) -> String {
+    format!("sha256:{}", sha256_hex(content.expose().as_bytes()))
 }
 
 pub fn digest(identity: &Identity) -> String {
@@ -63,7 +73,7 @@ pub fn import_authority(bundle: &str, key: Secret, now: Timestamp) -> Result<Aut
         return Err(Error::OutOfDate(validity.not_before, validity.not_after));
     }
     let signer = KeyedCertificate { certificate: pem_text::encode(std::slice::from_ref(block)), key };
-    let authority = Authority { signer, trusted: pem_text::encode(&blocks) };
+    let authority = Authority { signer, trusted: pem_text::encode(&blocks), next: None };
     issue::fresh_leaf(&authority, &Claims::client("trial", &[]), KeyAlgorithm::default(), now, LEAF_LIFETIME)?;
     Ok(authority)
 }
@@ -78,7 +88,7 @@ pub fn import_service_account(key: Secret, public_keys: Option<&str>) -> Result<
     if !blocks.iter().any(|block| block.contents() == own.contents()) {
         return Err(Error::KeyMismatch);
     }
-    Ok(ServiceAccountKeys { signer: key, trusted: pem_text::encode(&blocks) })
+    Ok(ServiceAccountKeys { signer: key, trusted: pem_text::encode(&blocks), next: None })
 }
 
 #[cfg(test)]

@@ -1,6 +1,6 @@
 //! Signing certificates.
 
-use barque_core::certs::{Ca, Claims, KeyAlgorithm, Usage};
+use barque_core::certs::{Ca, Claims, KeyAlgorithm, LEAF_BACKDATE, Usage};
 use barque_core::identity::{Authority, KeyedCertificate};
 use barque_core::names::San;
 use barque_core::secret::Secret;
@@ -17,7 +17,6 @@ use crate::{Error, inspect, keys, pem_text, random};
 const CA_LIFETIME: SignedDuration = SignedDuration::from_hours(3650 * 24);
 /// A founder's clock may be far ahead, and a CA cannot be reissued once it is set right.
 const CA_BACKDATE: SignedDuration = SignedDuration::from_hours(30 * 24);
-const LEAF_BACKDATE: SignedDuration = SignedDuration::from_mins(5);
 
 fn issuing(error: impl ToString) -> Error {
     Error::Issuing(error.to_string())
@@ -43,12 +42,21 @@ fn params(
 }
 
 pub fn authority(ca: Ca, algorithm: KeyAlgorithm, now: Timestamp) -> Result<Authority, Error> {
+    named_authority(ca.common_name(), algorithm, now)
+}
+
+/// Under a name of its own: given two CAs of one name, some TLS libraries try only the first.
+pub(crate) fn successor(ca: Ca, algorithm: KeyAlgorithm, now: Timestamp) -> Result<Authority, Error> {
+    named_authority(&format!("{}@{}", ca.common_name(), now.as_second()), algorithm, now)
+}
+
+fn named_authority(name: &str, algorithm: KeyAlgorithm, now: Timestamp) -> Result<Authority, Error> {
     let key = keys::generate(algorithm)?;
-    let mut params = params(ca.common_name(), now, CA_BACKDATE, CA_LIFETIME)?;
+    let mut params = params(name, now, CA_BACKDATE, CA_LIFETIME)?;
     params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
     params.key_usages.push(KeyUsagePurpose::KeyCertSign);
     let certificate = params.self_signed(&keys::load(&key)?).map_err(issuing)?.pem();
-    Ok(Authority { trusted: certificate.clone(), signer: KeyedCertificate { certificate, key } })
+    Ok(Authority { trusted: certificate.clone(), signer: KeyedCertificate { certificate, key }, next: None })
 }
 
 /// A certificate for `key`, checked to chain before it is returned.
@@ -71,12 +79,7 @@ pub fn leaf(
         Usage::Client => vec![ExtendedKeyUsagePurpose::ClientAuth],
         Usage::ServerAndClient => vec![ExtendedKeyUsagePurpose::ServerAuth, ExtendedKeyUsagePurpose::ClientAuth],
     };
-    for name in &claims.names {
-        params.subject_alt_names.push(match name {
-            San::Dns(name) => SanType::DnsName(name.as_str().try_into().map_err(issuing)?),
-            San::Ip(address) => SanType::IpAddress(*address),
-        });
-    }
+    params.subject_alt_names = alternative_names(claims)?;
     let issuer =
         Issuer::from_ca_cert_pem(&authority.signer.certificate, keys::load(&authority.signer.key)?).map_err(issuing)?;
     let draft = params.signed_by(&subject_key, &issuer).map_err(issuing)?;
@@ -86,6 +89,14 @@ pub fn leaf(
         Err(Error::ForeignIssuer) => Err(Error::UnusableSubject),
         checked => checked.map(|_| issued),
     }
+}
+
+pub(crate) fn alternative_names(claims: &Claims) -> Result<Vec<SanType>, Error> {
+    let name = |name: &San| match name {
+        San::Dns(name) => name.as_str().try_into().map(SanType::DnsName).map_err(issuing),
+        San::Ip(address) => Ok(SanType::IpAddress(*address)),
+    };
+    claims.names.iter().map(name).collect()
 }
 
 /// [`leaf`] with a new key.

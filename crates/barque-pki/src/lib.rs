@@ -8,8 +8,10 @@ pub mod jws;
 pub mod keys;
 mod pem_text;
 pub mod random;
+pub mod rotation;
 pub mod seal;
 pub mod tls;
+pub mod users;
 
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
 pub enum Error {

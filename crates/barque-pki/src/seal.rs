@@ -2,6 +2,7 @@
 
 use aws_lc_rs::agreement::{PrivateKey, X25519};
 use barque_core::identity::{Identity, Sealed};
+use barque_core::state::ClusterState;
 use barque_core::stored::Stored;
 use barque_core::token::{OpeningKey, SealingKey};
 use base64::prelude::{BASE64_STANDARD, Engine};
@@ -50,6 +51,18 @@ pub fn open_identity(sealed: &Sealed, key: &OpeningKey, digest: &str) -> Result<
         return Err(Error::WrongIdentity);
     }
     Ok(Identity::decode(&plain)?)
+}
+
+/// `state`, with this identity sealed to each of its masters.
+pub fn with_identity(mut state: ClusterState, identity: &Identity) -> Result<ClusterState, Error> {
+    let digest = crate::identity::digest(identity);
+    if digest != state.identity_digest {
+        for master in &mut state.masters {
+            master.identity = seal(identity, master.host.sealing_key)?;
+        }
+        state.identity_digest = digest;
+    }
+    Ok(state)
 }
 
 #[cfg(test)]

@@ -1,4 +1,4 @@
-//! Client-side TLS settings.
+//! TLS settings.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -116,6 +116,17 @@ pub fn client(
     // A resumed session shows the certificate of an earlier handshake, not the one served now.
     config.resumption = Resumption::disabled();
     Ok(config)
+}
+
+pub fn server(own: &KeyedCertificate) -> Result<rustls::ServerConfig, Error> {
+    let chain = certificates(&own.certificate)?.into_iter().map(CertificateDer::from).collect();
+    let key = PrivateKeyDer::from_pem_slice(own.key.expose().as_bytes()).map_err(failed)?;
+    rustls::ServerConfig::builder_with_provider(Arc::new(aws_lc_rs::default_provider()))
+        .with_safe_default_protocol_versions()
+        .map_err(failed)?
+        .with_no_client_auth()
+        .with_single_cert(chain, key)
+        .map_err(failed)
 }
 
 /// rustls's own checks, with a verdict that says what was presented.

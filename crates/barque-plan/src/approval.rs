@@ -5,7 +5,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use barque_core::certs::Asked;
+use barque_core::certs::{Asked, Usage};
 use barque_core::names::{Name, San};
 use barque_core::state::ClusterState;
 use base64::prelude::{BASE64_STANDARD as BASE64, Engine};
@@ -27,6 +27,7 @@ pub struct Request {
     is_for_serving: bool,
     /// The node that asks; missing if a token does.
     requester: Option<String>,
+    groups: Vec<String>,
     usages: BTreeSet<String>,
 }
 
@@ -42,18 +43,21 @@ impl Request {
             pem: decoded(&spec["request"]).unwrap_or_default(),
             is_for_serving: spec["signerName"] == SERVING_SIGNER,
             requester,
+            groups: items(&spec["groups"]).filter_map(Value::as_str).map(str::to_owned).collect(),
             usages: items(&spec["usages"]).filter_map(Value::as_str).map(str::to_owned).collect(),
         })
     }
 }
 
-/// What a joining worker submits.
-pub fn client_request(pem: &str) -> Value {
+/// What a worker submits, as a joiner or to renew a certificate.
+pub fn request(pem: &str, usage: Usage) -> Value {
+    let (signer, purpose) =
+        if usage == Usage::Server { (SERVING_SIGNER, "server auth") } else { (CLIENT_SIGNER, "client auth") };
     json!({
         "apiVersion": "certificates.k8s.io/v1",
         "kind": "CertificateSigningRequest",
         "metadata": {"generateName": "node-csr-"},
-        "spec": {"request": BASE64.encode(pem), "signerName": CLIENT_SIGNER, "usages": ["digital signature", "client auth"]},
+        "spec": {"request": BASE64.encode(pem), "signerName": signer, "usages": ["digital signature", purpose]},
     })
 }
 
@@ -148,6 +152,7 @@ pub fn judge(request: &Request, asked: &Asked, state: &ClusterState, nodes: &BTr
         (Some(_), false) => Verdict::Approve,
         (Some(_), true) => judge_names(&name, &asked.names, state, nodes),
         (None, true) => deny("a token may not ask for a serving certificate".into()),
+        (None, false) if request.groups.contains(&crate::tokens::rejoin_group(&name)) => Verdict::Approve,
         (None, false) if nodes.contains_key(name.as_str()) => {
             deny(format!("the name {name} is taken. If that node is gone, run `barque node remove {name}`"))
         }
@@ -191,6 +196,7 @@ mod tests {
             pem: String::new(),
             is_for_serving: !names.is_empty(),
             requester: requester.map(String::from),
+            groups: Vec::new(),
             usages,
         };
         let asked = Asked {

@@ -9,7 +9,7 @@ use barque_core::network::nth_address;
 use barque_core::node::Host;
 use barque_core::spec::ClusterSpec;
 use barque_core::state::ClusterState;
-use jiff::Timestamp;
+use jiff::{SignedDuration, Timestamp};
 
 pub const API_SERVER: &str = "apiserver";
 pub const KUBELET_CLIENT: &str = "apiserver-kubelet-client";
@@ -24,6 +24,7 @@ pub const CONTROLLER_MANAGER: &str = "controller-manager";
 pub const SCHEDULER: &str = "scheduler";
 pub const NODE_CLIENT: &str = "kubelet-client";
 pub const NODE_SERVER: &str = "kubelet-server";
+pub const USERS_WEBHOOK: &str = "users-webhook";
 
 pub const ADMIN_USER: &str = "kubernetes-admin";
 pub const KUBELET_CLIENT_USER: &str = "kube-apiserver-kubelet-client";
@@ -103,13 +104,22 @@ pub fn kubelet_leaves(host: &Host) -> [Leaf; 2] {
     [(NODE_CLIENT, client), (NODE_SERVER, server)].map(|(stem, claims)| Leaf { stem, issuer: Ca::Cluster, claims })
 }
 
-/// Whether a sound certificate must nevertheless be issued again.
-pub fn needs_reissue(wanted: &Claims, found: &(Claims, Validity), issuer: Validity, now: Timestamp) -> bool {
-    let (claims, validity) = found;
-    let lifetime = validity.not_after.duration_since(validity.not_before);
-    let is_due = now < validity.not_before || now.duration_since(validity.not_before) > lifetime / 3 * 2;
+/// From the front-proxy CA, whose word an API server takes for who a user is in any case.
+pub fn users_webhook_leaf() -> Leaf {
+    let claims = Claims { usage: Usage::Server, names: loopback_names().into(), ..Claims::client("barque-users", &[]) };
+    Leaf { stem: USERS_WEBHOOK, issuer: Ca::FrontProxy, claims }
+}
+
+/// Whether a leaf is two thirds through its life, is not valid yet, or would outlast `lifetime`.
+pub fn is_due(leaf: Validity, issuer: Validity, lifetime: SignedDuration, now: Timestamp) -> bool {
+    let left = leaf.not_after.duration_since(now);
     // A clock outside the CA's own lifetime is wrong, and must not replace good certificates.
-    claims != wanted || (is_due && issuer.contains(now))
+    issuer.contains(now) && (now < leaf.not_before || left < leaf.lifetime() / 3 || leaf.lifetime() > lifetime)
+}
+
+/// A kubelet renews at 70% of a span that includes five minutes of backdating, so with less than this it never rests.
+pub fn worker_lifetime(spec: &ClusterSpec) -> SignedDuration {
+    spec.certificates.lifetime.0.max(SignedDuration::from_mins(3))
 }
 
 #[cfg(test)]
@@ -133,11 +143,11 @@ mod tests {
     }
 
     #[test]
-    fn reissue_follows_claims_and_age_but_not_an_absurd_clock() {
+    fn renewal_follows_age_and_the_setting_but_not_an_absurd_clock() {
         let at = |day: &str| format!("{day}T00:00:00Z").parse::<Timestamp>().unwrap();
         let issuer = Validity { not_before: at("2029-12-01"), not_after: at("2040-01-01") };
-        let claims = Claims::client("u", &[]);
-        let found = (claims.clone(), Validity { not_before: at("2030-01-01"), not_after: at("2031-01-01") });
+        let leaf = Validity { not_before: at("2030-01-01"), not_after: at("2031-01-01") };
+        let year = barque_core::certs::LEAF_LIFETIME;
         for (day, expected) in [
             ("2030-06-01", false),
             ("2030-10-01", true),
@@ -145,8 +155,8 @@ mod tests {
             ("1970-01-01", false),
             ("2099-01-01", false),
         ] {
-            assert_eq!(needs_reissue(&claims, &found, issuer, at(day)), expected, "{day}");
+            assert_eq!(is_due(leaf, issuer, year, at(day)), expected, "{day}");
         }
-        assert!(needs_reissue(&Claims::client("other", &[]), &found, issuer, at("2030-06-01")));
+        assert!(is_due(leaf, issuer, year / 2, at("2030-01-02")));
     }
 }

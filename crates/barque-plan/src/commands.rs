@@ -6,15 +6,21 @@ use std::fmt::Display;
 use std::net::SocketAddr;
 
 use barque_core::certs::Ca;
+use barque_core::change::Stage;
 use barque_core::extra_args::ExtraArgs;
 use barque_core::layout::Layout;
 use barque_core::node::{Host, loopback};
 use barque_core::process::Component;
+use barque_core::spec::ClusterSpec;
 use barque_core::state::ClusterState;
 
 use crate::certificates as leaf;
 use crate::supervise::EtcdStart;
 
+/// An operator who sets this flag has no static users.
+pub const USERS_FLAG: &str = "authentication-token-webhook-config-file";
+
+#[derive(Clone, Copy)]
 pub struct Context<'a> {
     pub layout: &'a Layout,
     pub state: &'a ClusterState,
@@ -22,22 +28,27 @@ pub struct Context<'a> {
     pub etcd: &'a EtcdStart,
 }
 
+impl<'a> Context<'a> {
+    pub fn spec(&self, component: Component) -> &'a ClusterSpec {
+        self.state.spec_for(Stage::of(component), Some(&self.host.name))
+    }
+}
+
 /// For a component of the control plane.
 pub fn arguments(component: Component, context: &Context<'_>) -> Vec<String> {
-    let (spec, mut flags) = (&context.state.spec, Flags::new(context.layout));
+    let mut flags = Flags::new(context.layout);
     match component {
         Component::Etcd => etcd(&mut flags, context),
         Component::ApiServer => api_server(&mut flags, context),
         Component::ControllerManager => controller_manager(&mut flags, context),
         Component::Scheduler => scheduler(&mut flags, context),
-        _ => return balancer(context.layout, context.host),
+        _ => {
+            flags.set("users-listen", loopback(context.host.ports.users));
+            flags.set("users", context.layout.user_directory().display());
+            return [balancer(context.layout, context.host), flags.list].concat();
+        }
     }
-    flags.overlay(match component {
-        Component::Etcd => &spec.etcd.extra_args,
-        Component::ApiServer => &spec.api_server.extra_args,
-        Component::ControllerManager => &spec.controller_manager.extra_args,
-        _ => &spec.scheduler.extra_args,
-    });
+    context.spec(component).extra_args(component).into_iter().for_each(|extra| flags.overlay(extra));
     if component == Component::ApiServer {
         // This flag adds up, and nothing else keeps one node from speaking for another.
         flags.set("enable-admission-plugins", "NodeRestriction");
@@ -58,7 +69,12 @@ impl<'a> Flags<'a> {
     /// The operator's flags replace ours of the same name.
     pub fn overlay(&mut self, extra: &ExtraArgs) {
         self.list.retain(|flag| !flag.trim_start_matches('-').split_once('=').is_some_and(|(name, _)| extra.has(name)));
-        extra.0.iter().for_each(|arg| self.set(&arg.name, &arg.value));
+        for arg in &extra.0 {
+            match &arg.file {
+                Some(file) => self.set(&arg.name, self.layout.shared_files().join(file.as_str()).display()),
+                None => self.set(&arg.name, &arg.value),
+            }
+        }
     }
 
     pub fn set(&mut self, name: &str, value: impl Display) {
@@ -131,6 +147,9 @@ fn api_server(flags: &mut Flags<'_>, context: &Context<'_>) {
     }
     flags.set("allow-privileged", true);
     flags.set("authorization-mode", "Node,RBAC");
+    flags.set(USERS_FLAG, layout.users_webhook().display());
+    flags.set("authentication-token-webhook-version", "v1");
+    flags.set("authentication-token-webhook-cache-ttl", "0s");
     flags.set("enable-bootstrap-token-auth", true);
     flags.set("encryption-provider-config", layout.encryption_config().display());
     flags.set("etcd-servers", format_args!("https://{}", loopback(host.ports.etcd_client)));
@@ -151,9 +170,9 @@ fn api_server(flags: &mut Flags<'_>, context: &Context<'_>) {
     flags.set("service-account-key-file", layout.service_account_public_keys().display());
     flags.set("service-account-signing-key-file", layout.key("sa").display());
     flags.set("service-cluster-ip-range", network.services);
-    // The delay outlasts a balancer's probe. Without the other two, watches hold a stop for 60 s.
+    // The delay outlasts a balancer's probe, and without the grace, watches hold a stop for 60 s.
+    // `shutdown-send-retry-after` stays off: it tells clients to wait 5 s, while two other servers are free.
     flags.set("shutdown-delay-duration", "1s");
-    flags.set("shutdown-send-retry-after", true);
     flags.set("shutdown-watch-termination-grace-period", "1s");
 }
 
@@ -185,6 +204,8 @@ fn controller_manager(flags: &mut Flags<'_>, context: &Context<'_>) {
     flags.ca("requestheader-client-ca-file", Ca::FrontProxy);
     flags.set("cluster-signing-cert-file", layout.signing_certificate().display());
     flags.set("cluster-signing-key-file", layout.key(Ca::Cluster.stem()).display());
+    let lifetime = leaf::worker_lifetime(context.spec(Component::ControllerManager));
+    flags.set("cluster-signing-duration", format_args!("{}s", lifetime.as_secs()));
     flags.set("service-account-private-key-file", layout.key("sa").display());
     // It creates this folder, by default under /usr.
     flags.set("flex-volume-plugin-dir", layout.run().join("flexvolume").display());
@@ -212,8 +233,9 @@ mod tests {
         let (layout, mut state, host) = (Layout::new("/d"), samples::state(1), samples::host(1));
         let extra =
             [("service-account-issuer", "a b"), ("service-account-issuer", "$(c)"), ("enable-admission-plugins", "X")];
-        state.spec.api_server.extra_args.0 =
-            extra.map(|(name, value)| barque_core::extra_args::Arg { name: name.into(), value: value.into() }).into();
+        state.spec.api_server.extra_args.0 = extra
+            .map(|(name, value)| barque_core::extra_args::Arg { name: name.into(), value: value.into(), file: None })
+            .into();
         let mut line = arguments(
             Component::ApiServer,
             &Context { layout: &layout, state: &state, host: &host, etcd: &EtcdStart::Resume },

@@ -121,7 +121,7 @@ fn pod(spec: &ClusterSpec, labels: &Value) -> Value {
 }
 
 /// The Deployment leaves `replicas` out, so that an operator or an autoscaler can raise it.
-pub fn objects(spec: &ClusterSpec) -> [Value; 5] {
+pub fn objects(spec: &ClusterSpec) -> [Value; 6] {
     let (labels, (account, subject)) = (json!({"k8s-app": "kube-dns"}), objects::service_account("coredns"));
     let rules = json!([
         {"apiGroups": [""], "resources": ["endpoints", "services", "pods", "namespaces"], "verbs": ["list", "watch"]},
@@ -136,6 +136,11 @@ pub fn objects(spec: &ClusterSpec) -> [Value; 5] {
             "strategy": {"type": "RollingUpdate", "rollingUpdate": {"maxUnavailable": 1, "maxSurge": 0}},
             "template": {"metadata": {"labels": labels}, "spec": pod(spec, &labels)},
         },
+    });
+    // A drain then waits for one replacement before it takes the next.
+    let budget = json!({
+        "apiVersion": "policy/v1", "kind": "PodDisruptionBudget", "metadata": in_system("coredns"),
+        "spec": {"selector": {"matchLabels": labels}, "maxUnavailable": 1, "unhealthyPodEvictionPolicy": "AlwaysAllow"},
     });
     let service = json!({
         "apiVersion": "v1",
@@ -153,6 +158,7 @@ pub fn objects(spec: &ClusterSpec) -> [Value; 5] {
         objects::cluster_binding("system:coredns", "system:coredns", &[subject]),
         deployment,
         service,
+        budget,
     ]
 }
 

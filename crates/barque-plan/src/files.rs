@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 
 use barque_core::backends::Backends;
 use barque_core::certs::Ca;
+use barque_core::change::Stage;
 use barque_core::identity::{Identity, KeyedCertificate};
 use barque_core::layout::Layout;
 use barque_core::node::{Host, loopback};
@@ -13,11 +14,12 @@ use barque_core::secret::Secret;
 use barque_core::spec::ClusterSpec;
 use barque_core::state::ClusterState;
 use barque_core::stored::Stored;
+use barque_core::users::Directory;
 use barque_core::worker::NodeSettings;
 use barque_core::yaml;
 use serde_json::{Value, json};
 
-use crate::certificates::{ADMIN, CONTROLLER_MANAGER, SCHEDULER, SUPER_ADMIN};
+use crate::certificates::{ADMIN, CONTROLLER_MANAGER, SCHEDULER, SUPER_ADMIN, USERS_WEBHOOK};
 use crate::kubeconfig::{self, Credentials};
 use crate::node_settings;
 
@@ -79,14 +81,39 @@ pub fn configuration(
             &[Component::ApiServer],
         ),
         File::new(layout.signing_certificate(), &identity.cluster_ca.signer.certificate, PUBLIC, &[]),
-        backends(layout, &node_settings::of(state, ca)),
+        backends(layout, &node_settings::of(state, identity, None)),
+        File::new(
+            layout.users_webhook(),
+            &yaml::to_string(&kubeconfig::for_webhook(
+                &loopback(host.ports.users).into(),
+                &identity.front_proxy_ca.trusted,
+            )),
+            PRIVATE,
+            &[Component::ApiServer],
+        ),
         File::new(
             layout.config_of(Component::Scheduler),
-            &yaml::to_string(&scheduler(&state.spec, &layout.kubeconfig(SCHEDULER))),
+            &yaml::to_string(&scheduler(
+                state.spec_for(Stage::Controllers, Some(&host.name)),
+                &layout.kubeconfig(SCHEDULER),
+            )),
             PUBLIC,
             &[Component::Scheduler],
         ),
     ];
+    let directory =
+        leaves.get(USERS_WEBHOOK).map(|leaf| Directory { certificate: leaf.clone(), users: state.users.clone() });
+    files.extend(directory.map(|directory| {
+        File::new(layout.user_directory(), &String::from_utf8_lossy(&directory.encode()), PRIVATE, &[])
+    }));
+    for (name, digest) in &state.spec_for(Stage::ApiServers, Some(&host.name)).files {
+        files.extend(
+            identity
+                .files
+                .get(digest)
+                .map(|content| File::new(layout.shared_files().join(name.as_str()), content.expose(), PRIVATE, &[])),
+        );
+    }
     let mut add = |user: &str, port: u16, credentials: Credentials<'_>, readers: &'static [Component]| {
         let config = kubeconfig::for_user(&state.name, &loopback(port).into(), ca, user, &credentials);
         files.push(File::new(layout.kubeconfig(user), &yaml::to_string(&config), PRIVATE, readers));

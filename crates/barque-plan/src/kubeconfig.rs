@@ -46,3 +46,13 @@ pub fn for_user(cluster_name: &Name, server: &Endpoint, ca: &str, user: &str, cr
 pub fn for_discovery(server: &Endpoint, ca: &str) -> Value {
     json!({"apiVersion": "v1", "kind": "Config", "clusters": [{"name": "", "cluster": cluster(server, ca)}]})
 }
+
+pub fn for_webhook(server: &Endpoint, ca: &str) -> Value {
+    json!({
+        "apiVersion": "v1", "kind": "Config",
+        "clusters": [{"name": "webhook", "cluster": cluster(server, ca)}],
+        "users": [{"name": "webhook", "user": {}}],
+        "contexts": [{"name": "webhook", "context": {"cluster": "webhook", "user": "webhook"}}],
+        "current-context": "webhook",
+    })
+}

@@ -2,6 +2,7 @@
 
 pub mod approval;
 pub mod certificates;
+pub mod change;
 pub mod commands;
 pub mod dns;
 pub mod doctor;
@@ -16,6 +17,7 @@ pub mod objects;
 pub mod preflight;
 pub mod record;
 pub mod routes;
+pub mod stamps;
 pub mod status;
 pub mod supervise;
 pub mod tokens;

@@ -36,7 +36,13 @@ impl Edit {
             Self::ReleaseTurn(_) => {}
             Self::Activate(id) => enter(id, Phase::Active),
             Self::MarkLeaving(id) => enter(id, Phase::Leaving),
-            Self::Forget(id) => next.masters.retain(|master| master.host.id != *id),
+            Self::Forget(id) => {
+                next.masters.retain(|master| master.host.id != *id);
+                next.changes
+                    .requests
+                    .maintenance
+                    .retain(|name| next.masters.iter().any(|master| master.host.name == *name));
+            }
         }
         if let Self::ReleaseTurn(id) | Self::Activate(id) | Self::Forget(id) = self {
             next.turn.take_if(|holder| holder == id);

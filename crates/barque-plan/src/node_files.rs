@@ -144,7 +144,7 @@ impl Context<'_> {
     fn kubeconfig(&self) -> Value {
         let (certificate, key) = match self.node.role {
             Role::Master => (self.layout.certificate(NODE_CLIENT), self.layout.key(NODE_CLIENT)),
-            Role::Worker => (self.layout.kubelet_client_pair(), self.layout.kubelet_client_pair()),
+            Role::Worker => (self.layout.kubelet_pair("client"), self.layout.kubelet_pair("client")),
         };
         let (server, credentials) = (
             loopback(self.node.host.ports.balancer).into(),
@@ -304,7 +304,7 @@ mod tests {
             second_address: None,
         };
         change(&mut facts);
-        let (layout, settings) = (Layout::new("/d"), node_settings::of(&state, ""));
+        let (layout, settings) = (Layout::new("/d"), node_settings::planned(&state.name, &state.spec));
         let files = Context {
             layout: &layout,
             node: &node,

@@ -1,9 +1,11 @@
 //! What the masters publish for nodes, in barque's form and in kubeadm's, and reading it back.
 
+use barque_core::change::{Course, Kind, Position, Stage};
+use barque_core::identity::Identity;
 use barque_core::names::{Endpoint, Name};
 use barque_core::spec::{ClusterSpec, Cni, DEFAULT_IMAGE_REPOSITORY, NetworkSpec, Passthrough};
 use barque_core::state::ClusterState;
-use barque_core::stored::Stored;
+use barque_core::stored::{DecodeError, Stored};
 use barque_core::worker::NodeSettings;
 use barque_core::{Invalid, merge, yaml};
 use serde_json::{Value, json};
@@ -12,18 +14,50 @@ use crate::nodes::AGENT_LABEL;
 use crate::objects::{self, config_map, in_system};
 
 pub const CONFIG_MAP: &str = "barque-nodes";
-pub const CONFIG_KEY: &str = "settings.json";
+const CONFIG_KEY: &str = "settings.json";
+const NEXT_KEY: &str = "next.json";
+const MOVED_KEY: &str = "moved";
 
 pub fn config_map_path(name: &str) -> String {
     format!("/api/v1/namespaces/kube-system/configmaps/{name}")
 }
 
-pub fn of(state: &ClusterState, ca: &str) -> NodeSettings {
+/// With no node, for one that has not moved.
+pub fn of(state: &ClusterState, identity: &Identity, node: Option<&Name>) -> NodeSettings {
+    let (changes, change) = (&state.changes, state.changes.current.as_ref());
+    let fetching = change.filter(|change| change.stage() == Some(Stage::Fetch) && change.course == Course::Forward);
     NodeSettings {
-        ca: ca.into(),
+        ca: identity.cluster_ca.trusted.clone(),
+        signer: identity.cluster_ca.signer.certificate.clone(),
         servers: state.active().map(|master| master.api().into()).collect(),
-        ..planned(&state.name, &state.spec)
+        renewals: changes.begun(Kind::Certificates),
+        token_key: changes.token_key.clone(),
+        position: Position {
+            mark: changes.mark(),
+            is_moved: change.zip(node).is_some_and(|(change, node)| change.has_moved(Stage::Nodes, node)),
+            fetch: fetching.and_then(|change| Some(change.to.as_ref()?.version)),
+        },
+        ..planned(&state.name, state.spec_for(Stage::Nodes, node))
     }
+}
+
+/// The data of the ConfigMap that workers follow. During a change it has a second version, for those that have moved.
+pub fn bulletin(state: &ClusterState, identity: &Identity) -> Value {
+    let text = |node| String::from_utf8_lossy(&of(state, identity, node).encode()).into_owned();
+    let mut data = json!({CONFIG_KEY: text(None)});
+    if let Some(change) =
+        state.changes.current.as_ref().filter(|change| change.stage() == Some(Stage::Nodes) && !change.moved.is_empty())
+    {
+        data[MOVED_KEY] = change.moved.iter().map(Name::as_str).collect::<Vec<_>>().join(" ").into();
+        data[NEXT_KEY] = text(change.moved.first()).into();
+    }
+    data
+}
+
+pub fn from_bulletin(map: &Value, node: &Name) -> Result<NodeSettings, DecodeError> {
+    let text = |key: &str| map["data"][key].as_str().unwrap_or_default();
+    let is_moved = text(MOVED_KEY).split(' ').any(|moved| moved == node.as_str());
+    NodeSettings::decode(text(if is_moved { NEXT_KEY } else { CONFIG_KEY }).as_bytes())
 }
 
 /// For a cluster that has no CA or master yet.
@@ -42,6 +76,10 @@ pub fn planned(name: &Name, spec: &ClusterSpec) -> NodeSettings {
         kube_proxy: with(&spec.kube_proxy, kube_proxy(spec)),
         image_repository: spec.image_repository.clone(),
         is_foreign: false,
+        signer: String::new(),
+        renewals: 0,
+        token_key: None,
+        position: Position::default(),
     }
 }
 
@@ -74,9 +112,9 @@ fn kube_proxy(spec: &ClusterSpec) -> Value {
     config
 }
 
-/// Each ConfigMap that a joiner reads, with the name of the Role that lets it.
-pub fn published(state: &ClusterState, ca: &str, server: &Endpoint) -> Vec<(&'static str, Value)> {
-    let (spec, ours) = (&state.spec, String::from_utf8_lossy(&of(state, ca).encode()).into_owned());
+/// Each ConfigMap that kubeadm's joiners read, with the name of the Role that lets them.
+pub fn published(state: &ClusterState, server: &Endpoint) -> Vec<(&'static str, Value)> {
+    let spec = state.spec_for(Stage::Nodes, None);
     let mut cluster = json!({
         "apiVersion": "kubeadm.k8s.io/v1beta4",
         "kind": "ClusterConfiguration",
@@ -92,7 +130,6 @@ pub fn published(state: &ClusterState, ca: &str, server: &Endpoint) -> Vec<(&'st
     merge(&mut for_kubeadm, &kubelet(spec));
     merge(&mut for_kubeadm, &json!({"authentication": {"x509": {"clientCAFile": "/etc/kubernetes/pki/ca.crt"}}}));
     let mut maps = vec![
-        ("barque:nodes", config_map(CONFIG_MAP, json!({CONFIG_KEY: ours}))),
         (
             "kubeadm:nodes-kubeadm-config",
             config_map("kubeadm-config", json!({"ClusterConfiguration": yaml::to_string(&cluster)})),
@@ -202,5 +239,9 @@ pub fn from_kubeadm(
         kube_proxy: Passthrough::default(),
         image_repository: cluster["imageRepository"].as_str().unwrap_or(DEFAULT_IMAGE_REPOSITORY).into(),
         is_foreign: true,
+        signer: String::new(),
+        renewals: 0,
+        token_key: None,
+        position: Position::default(),
     })
 }

@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 use std::net::IpAddr;
 
+use barque_core::change::Progress;
 use barque_core::names::San;
 use ipnet::IpNet;
 use serde::Serialize;
@@ -13,6 +14,10 @@ pub const COLLECTION: &str = "/api/v1/nodes";
 pub const AGENT_LABEL: &str = "barque.dev/agent";
 /// A worker's problems. Its own Node is the only object that it may write.
 pub const REPORT_ANNOTATION: &str = "barque.dev/problems";
+/// A worker's part in the current change.
+pub const PROGRESS_ANNOTATION: &str = "barque.dev/progress";
+/// Set where barque cordoned the node, so that an operator's own cordon is never lifted.
+pub const CORDON_ANNOTATION: &str = "barque.dev/cordoned-for";
 pub const MASTER_ROLE: &str = "node-role.kubernetes.io/control-plane";
 /// Whether a master was `alone` or in `company` when barque last set its taint.
 const COMPANY_ANNOTATION: &str = "barque.dev/company";
@@ -38,6 +43,8 @@ pub struct Node {
     pub condition: String,
     pub is_cordoned: bool,
     pub problems: Vec<String>,
+    #[serde(skip)]
+    pub progress: Option<Progress>,
     #[serde(skip)]
     company: Option<String>,
 }
@@ -87,6 +94,7 @@ impl Node {
             condition: text(&ready["message"]),
             is_cordoned: object["spec"]["unschedulable"] == true,
             problems: text(&metadata["annotations"][REPORT_ANNOTATION]).lines().take(10).map(str::to_owned).collect(),
+            progress: serde_json::from_str(&text(&metadata["annotations"][PROGRESS_ANNOTATION])).ok().map(printable),
             company: parsed(&metadata["annotations"][COMPANY_ANNOTATION]),
             name: name.into(),
         })
@@ -95,6 +103,11 @@ impl Node {
     pub fn needs_marking(&self, is_alone: bool) -> bool {
         !self.is_master || self.company.as_deref() != Some(company(is_alone))
     }
+}
+
+fn printable(progress: Progress) -> Progress {
+    let clean = |text: String| text.replace(char::is_control, " ").chars().take(600).collect();
+    Progress { pending: progress.pending.map(clean), failure: progress.failure.map(clean), ..progress }
 }
 
 fn company(is_alone: bool) -> &'static str {

@@ -78,7 +78,7 @@ pub fn public_cluster_info() -> [Value; 2] {
 /// What a cluster needs before anyone can use or join it, under kubeadm's names.
 ///
 /// kubeadm's two `node-autoapprove` bindings are left out: with them, a token can become any node.
-pub fn foundation(state: &ClusterState, ca: &str, server: &Endpoint) -> Vec<Value> {
+pub fn foundation(state: &ClusterState, server: &Endpoint) -> Vec<Value> {
     let (joiners, nodes) = (group(NODE_GROUP), group("system:nodes"));
     let mut objects = vec![
         record::definition(),
@@ -93,7 +93,13 @@ pub fn foundation(state: &ClusterState, ca: &str, server: &Endpoint) -> Vec<Valu
     if state.active().any(Host::is_local) {
         return objects;
     }
-    for (role, map) in node_settings::published(state, ca, server) {
+    objects.extend(may_get(
+        &in_system("barque:nodes"),
+        "configmaps",
+        node_settings::CONFIG_MAP,
+        &[joiners.clone(), nodes.clone()],
+    ));
+    for (role, map) in node_settings::published(state, server) {
         objects.extend(may_get(
             &in_system(role),
             "configmaps",
@@ -103,7 +109,8 @@ pub fn foundation(state: &ClusterState, ca: &str, server: &Endpoint) -> Vec<Valu
         objects.push(map);
     }
     if state.spec.network.kube_proxy {
-        objects.extend(node_settings::guest_kube_proxy(&state.spec, server));
+        objects
+            .extend(node_settings::guest_kube_proxy(state.spec_for(barque_core::change::Stage::Nodes, None), server));
     }
     if state.spec.dns.enabled {
         objects.extend(dns::objects(&state.spec));

@@ -4,7 +4,11 @@ use barque_core::Invalid;
 use barque_core::report::ClusterStatus;
 use barque_core::spec::ClusterSpec;
 use barque_core::state::{ClusterState, RecordVersion};
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
+
+use crate::change::settings;
 
 pub const COLLECTION: &str = "/apis/barque.dev/v1/clusters";
 
@@ -17,7 +21,28 @@ pub fn status(record: &Value) -> Option<ClusterStatus> {
 }
 
 pub fn from_state(state: &ClusterState) -> Value {
-    json!({"apiVersion": "barque.dev/v1", "kind": "Cluster", "metadata": {"name": state.name}, "spec": state.spec})
+    let spec = state.changes.wanted.as_ref().unwrap_or(&state.spec);
+    json!({"apiVersion": "barque.dev/v1", "kind": "Cluster", "metadata": {"name": state.name}, "spec": spec, "requests": state.changes.requests, "users": state.users})
+}
+
+/// The record as it should be, if it no longer says what the masters hold, as after a rollback.
+pub fn corrected(record: &Value, state: &ClusterState) -> Option<Value> {
+    let (held, mut next) = (from_state(state), record.clone());
+    if wanted_spec(&record["spec"], state).is_ok_and(|spec| json!(spec) != held["spec"]) {
+        next["spec"] = held["spec"].clone();
+    }
+    for part in ["requests", "users"] {
+        next[part] = held[part].clone();
+    }
+    (next != *record).then_some(next)
+}
+
+/// The Secret that carries a shared file to the masters, who delete it once it is sealed.
+pub fn file_secret_name(digest: &str) -> String {
+    format!(
+        "barque-file-{}",
+        digest.trim_start_matches("sha256:").replace(|digit: char| !digit.is_ascii_hexdigit(), "")
+    )
 }
 
 /// Unknown fields are kept, so that the masters can reject a typo rather than drop it in silence.
@@ -37,7 +62,7 @@ pub fn definition() -> Value {
                 "served": true,
                 "storage": true,
                 "subresources": {"status": {}},
-                "schema": {"openAPIV3Schema": {"type": "object", "properties": {"spec": anything, "status": anything}}},
+                "schema": {"openAPIV3Schema": {"type": "object", "properties": {"spec": anything, "requests": anything, "users": {"type": "array", "items": anything}, "status": anything}}},
                 "additionalPrinterColumns": [
                     column("Version", ".status.version"),
                     column("Endpoint", ".status.endpoint"),
@@ -73,32 +98,45 @@ pub fn judge(record: &Value, state: &ClusterState) -> Verdict {
     if state.accepted.as_ref().is_some_and(is_known) {
         return Verdict::Known;
     }
-    match wanted_spec(&record["spec"], &state.spec) {
-        Ok(spec) => Verdict::Accept(Box::new(ClusterState { spec, accepted: Some(seen), ..state.clone() })),
+    match accepted(record, state) {
+        Ok(state) => Verdict::Accept(Box::new(ClusterState { accepted: Some(seen), ..state })),
         Err(reason) => Verdict::Reject(reason),
     }
 }
 
-/// The spec without the two settings that can change on a running cluster.
-fn fixed_part(spec: &ClusterSpec) -> Value {
-    let mut fixed = ClusterSpec { endpoint: None, ..spec.clone() };
-    fixed.api_server.cert_sans.clear();
-    json!(fixed)
+/// A part that the record lacks stays as it is: absence never removes anything.
+fn part<T: DeserializeOwned + Clone>(record: &Value, key: &str, held: &T) -> Result<T, Invalid> {
+    let written = Option::<T>::deserialize(&record[key]).map_err(|error| Invalid(format!("{key}: {error}")))?;
+    Ok(written.unwrap_or_else(|| held.clone()))
 }
 
-/// A record may leave out what cannot change.
-fn wanted_spec(written: &Value, current: &ClusterSpec) -> Result<ClusterSpec, Invalid> {
+fn accepted(record: &Value, state: &ClusterState) -> Result<ClusterState, Invalid> {
+    let (mut next, spec) = (state.clone(), wanted_spec(&record["spec"], state)?);
+    next.users = part(record, "users", &state.users)?;
+    barque_core::users::validate(&next.users)?;
+    next.changes.requests = part(record, "requests", &state.changes.requests)?;
+    // An older copy of the record must not make the next request look served already.
+    for (&kind, &begun) in &state.changes.begun {
+        next.changes.requests.counts.entry(kind).and_modify(|count| *count = begun.max(*count)).or_insert(begun);
+    }
+    next.changes.requests.maintenance.retain(|name| state.masters.iter().any(|master| master.host.name == *name));
+    next.spec.take_live(&spec);
+    next.changes.current.iter_mut().flat_map(|change| &mut change.to).for_each(|to| to.take_live(&spec));
+    next.changes.wanted =
+        (spec != next.spec || state.changes.current.as_ref().is_some_and(|change| change.to.is_some())).then_some(spec);
+    Ok(next)
+}
+
+fn wanted_spec(written: &Value, state: &ClusterState) -> Result<ClusterSpec, Invalid> {
     if !written.is_object() {
         return Err(Invalid("the record has no spec".into()));
     }
-    let (fixed, mut whole) = (fixed_part(current), fixed_part(current));
+    let mut whole = json!(settings::kept(state.changes.wanted.as_ref().unwrap_or(&state.spec)));
     barque_core::merge(&mut whole, written);
     let spec: ClusterSpec = serde_json::from_value(whole).map_err(|error| Invalid(error.to_string()))?;
-    spec.validate()?;
-    match fixed_part(&spec).as_object().into_iter().flatten().find(|(field, value)| fixed[field] != **value) {
-        Some((field, _)) => Err(Invalid(format!("spec.{field} cannot change; set it back to {}", fixed[field]))),
-        None => Ok(spec),
-    }
+    // A change that is under way may end on either side.
+    let sides = state.changes.current.iter().flat_map(|change| &change.to).chain([&state.spec]);
+    sides.into_iter().try_for_each(|from| settings::check(from, &spec)).map(|()| spec)
 }
 
 #[cfg(test)]
@@ -127,7 +165,13 @@ mod tests {
             (Value::Null, "no spec"),
             (json!({"apiServer": {"certSans": []}}), "`certSANs`"),
             (json!({"apiServer": {"certSANs": ["a b"]}}), "neither a DNS name"),
-            (json!({"version": "1.33.4"}), "spec.version cannot change"),
+            (json!({"version": "1.36.0"}), "to a release of 1.35 first"),
+            (json!({"network": {"pods": "10.9.0.0/16"}}), "spec.network.pods cannot change"),
+            (json!({"etcd": {"extraArgs": [{"name": "data-dir", "value": "/"}]}}), "sets etcd's --data-dir itself"),
+            (
+                json!({"apiServer": {"extraArgs": [{"name": "audit-policy-file", "file": "audit"}]}}),
+                "which spec.files lacks",
+            ),
         ] {
             let Verdict::Reject(Invalid(found)) = judge(&record("u", 1, 1, spec), &samples::state(1)) else {
                 panic!("{reason}")

@@ -35,6 +35,8 @@ pub fn state(masters: u8) -> ClusterState {
         identity_digest: "digest".into(),
         masters: (1..=masters).map(master).collect(),
         turn: None,
+        changes: Default::default(),
+        users: Vec::new(),
     }
 }
 

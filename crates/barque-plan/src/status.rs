@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use barque_core::change::{Change, ChangeStatus, Course, Outlook};
 use barque_core::node::Id;
 use barque_core::process::Component;
 use barque_core::report::{ClusterStatus, MasterStatus, Report};
@@ -35,14 +36,41 @@ pub fn of(state: &ClusterState, reports: &BTreeMap<Id, Report>) -> ClusterStatus
         observed_generation: state.accepted.as_ref().map_or(0, |accepted| accepted.generation),
         rejected: None,
         state_generation: state.generation,
+        settings: state.spec.clone(),
+        wanted: state.changes.wanted.clone(),
         identity_digest: state.identity_digest.clone(),
         names,
         masters,
+        change: state.changes.current.as_ref().map(|change| of_change(change, state, reports)),
+        queued: state.changes.queued(),
+        changes_begun: state.changes.count,
+        begun: state.changes.begun.clone(),
+        last_failed: state.changes.last_failed.clone(),
+        turn: state.turn.as_ref().and_then(|holder| state.master(holder)).map(|master| master.host.name.clone()),
+        maintenance: state.changes.requests.maintenance.clone(),
+    }
+}
+
+fn of_change(change: &Change, state: &ClusterState, reports: &BTreeMap<Id, Report>) -> ChangeStatus {
+    let outlook =
+        reports.values().filter_map(|report| report.outlook.as_ref()).find(|outlook| outlook.mark == change.mark);
+    ChangeStatus {
+        number: change.number,
+        kind: change.kind,
+        version: change.to.as_ref().map(|to| to.version).filter(|&version| version != state.spec.version),
+        stages: change.stages.clone(),
+        at: change.at,
+        course: change.course.clone(),
+        since: change.since,
+        outlook: outlook.cloned().unwrap_or_else(|| Outlook { mark: change.mark, ..Outlook::default() }),
     }
 }
 
 /// What is wrong with a master, if anything.
 pub fn fault(master: &MasterStatus, cluster: &ClusterStatus) -> Option<String> {
+    if cluster.turn.as_ref() == Some(&master.name) && cluster.maintenance.contains(&master.name) {
+        return Some(format!("it is in maintenance, until `barque node maintenance end {}`", master.name));
+    }
     let Some(report) = &master.report else {
         return Some("its agent is not reporting".into());
     };
@@ -56,6 +84,16 @@ pub fn fault(master: &MasterStatus, cluster: &ClusterStatus) -> Option<String> {
     }
 }
 
+pub fn halt(cluster: &ClusterStatus) -> Option<String> {
+    let change = cluster.change.as_ref()?;
+    let Course::Halted(reason) = &change.course else { return None };
+    Some(format!(
+        "{} has stopped: {reason}. That node is back on its old settings. Mend the cause and run the command again, or go back with `barque upgrade {}`",
+        change.title(),
+        cluster.version
+    ))
+}
+
 pub fn faults(cluster: &ClusterStatus) -> Vec<String> {
     let of_masters =
         cluster.masters.iter().filter_map(|master| Some(format!("{}: {}", master.name, fault(master, cluster)?)));
@@ -63,6 +101,7 @@ pub fn faults(cluster: &ClusterStatus) -> Vec<String> {
         .rejected
         .iter()
         .map(|reason| format!("the Cluster record was rejected: {reason}"))
+        .chain(halt(cluster))
         .chain(of_masters)
         .collect()
 }

@@ -48,6 +48,10 @@ pub struct Process {
     /// It may have loaded a key or file that is not the cluster's.
     pub tainted: bool,
     pub backing_off: bool,
+    /// It runs on other settings or keys than it would be started with now.
+    pub outdated: bool,
+    /// It has been unready for so long that restarting it takes nothing from anybody.
+    pub overdue: bool,
 }
 
 pub struct Node<'a> {
@@ -57,6 +61,14 @@ pub struct Node<'a> {
     pub rendered: bool,
     /// That state was read linearizably, and the watch on it is still alive.
     pub current: bool,
+    /// It has the turn, and the other masters serve.
+    pub may_disrupt: bool,
+    /// It is in maintenance, so its API server stays stopped.
+    pub rests: bool,
+    /// Its etcd leads, and another member could.
+    pub must_hand_over: bool,
+    /// Its controllers' certificates would expire while they waited for the turn.
+    pub has_brief_leaves: bool,
     pub etcd: &'a EtcdStart,
     pub processes: &'a dyn Fn(Component) -> Process,
 }
@@ -67,6 +79,8 @@ pub enum Action {
     Start,
     /// With time to drain.
     Stop,
+    /// Stop, provided that the program which takes its place is at hand.
+    Restart,
     /// At once: it must not serve another request.
     Kill,
     Wait(Wait),
@@ -80,6 +94,8 @@ pub enum Wait {
         "its data folder is empty; run `barque node remove` for this master on another, then `barque reset` and `barque join` here"
     )]
     EtcdDataLost,
+    #[error("stopped for maintenance")]
+    Maintenance,
     #[error("waiting for its files to be written")]
     Files,
     #[error("waiting for etcd's quorum, to confirm the cluster's keys")]
@@ -90,6 +106,26 @@ pub enum Wait {
     Runtime,
     #[error("waiting to start again")]
     Backoff,
+}
+
+/// The API server drains first, and the controllers go last, once it is back.
+fn is_to_restart(component: Component, node: &Node<'_>) -> bool {
+    let [own, etcd, api] = [component, Component::Etcd, Component::ApiServer].map(node.processes);
+    let is_in_order = match component {
+        Component::ApiServer => node.may_disrupt && (api.outdated || etcd.outdated),
+        Component::Etcd => node.may_disrupt && etcd.outdated && !api.running && !node.must_hand_over,
+        Component::Balancer => node.may_disrupt && own.outdated,
+        _ => {
+            (node.may_disrupt || node.has_brief_leaves) && own.outdated && api.ready && !api.outdated && !etcd.outdated
+        }
+    };
+    is_in_order || (own.outdated && own.overdue)
+}
+
+/// Whether etcd's leadership must now go to another master.
+pub fn hands_over(node: &Node<'_>) -> bool {
+    let is_next = node.rests || (node.may_disrupt && (node.processes)(Component::Etcd).outdated);
+    node.must_hand_over && is_next && !(node.processes)(Component::ApiServer).running
 }
 
 pub fn action(component: Component, node: &Node<'_>) -> Action {
@@ -105,8 +141,10 @@ pub fn action(component: Component, node: &Node<'_>) -> Action {
         let is_needed = component == Component::Etcd && (node.processes)(Component::ApiServer).running;
         return match (process.tainted, wanted || is_needed) {
             (true, _) => Action::Kill,
-            (false, true) => Action::Keep,
             (false, false) => Action::Stop,
+            _ if component == Component::ApiServer && node.rests && node.may_disrupt => Action::Stop,
+            _ if node.rendered && is_to_restart(component, node) => Action::Restart,
+            _ => Action::Keep,
         };
     }
     let needs = match component {
@@ -117,8 +155,12 @@ pub fn action(component: Component, node: &Node<'_>) -> Action {
     let wait = match needs {
         _ if !wanted => Wait::NotActive,
         _ if component == Component::Etcd && *node.etcd == EtcdStart::DataLost => Wait::EtcdDataLost,
+        _ if component == Component::ApiServer && node.rests => Wait::Maintenance,
         _ if !node.rendered => Wait::Files,
         _ if component == Component::ApiServer && !node.current => Wait::Quorum,
+        Some(Component::Etcd) if node.may_disrupt && (node.processes)(Component::Etcd).outdated => {
+            Wait::For(Component::Etcd)
+        }
         Some(other) if !(node.processes)(other).ready => Wait::For(other),
         _ if process.backing_off => Wait::Backoff,
         _ => return Action::Start,
@@ -134,6 +176,7 @@ pub struct Runtime<'a> {
     /// The runtime answers, and holds the images from `--images-dir`.
     pub is_stocked: bool,
     /// A kubelet whose first requests fail backs off for seconds. On a master it waits instead.
+    /// On a worker it waits briefly for the settings, which may name an older release by now.
     pub has_api: bool,
     pub processes: &'a dyn Fn(Component) -> Process,
 }
@@ -144,6 +187,7 @@ pub fn runtime_action(component: Component, runtime: &Runtime<'_>) -> Action {
     let wanted = runtime.is_member || !is_client;
     let wait = match (process.running, wanted) {
         (true, _) if process.tainted => return Action::Kill,
+        (true, true) if process.outdated && runtime.rendered => return Action::Restart,
         (true, true) => return Action::Keep,
         (true, false) => return Action::Stop,
         (false, false) => Wait::NotActive,
@@ -185,8 +229,8 @@ mod tests {
             phase in 0..4usize,
         ) {
             let phase = [None, Some(Phase::Joining), Some(Phase::Active), Some(Phase::Leaving)][phase];
-            let processes = |_| Process { running, ready, tainted, backing_off };
-            let node = Node { phase, halted, rendered, current, etcd: &EtcdStart::Resume, processes: &processes };
+            let processes = |_| Process { running, ready, tainted, backing_off, ..Process::default() };
+            let node = Node { phase, halted, rendered, current, may_disrupt: false, rests: false, must_hand_over: false, has_brief_leaves: false, etcd: &EtcdStart::Resume, processes: &processes };
             let action = action(Component::ApiServer, &node);
             let active = phase == Some(Phase::Active) && !halted;
             prop_assert_eq!(action == Action::Start, active && rendered && current && !running && ready && !backing_off);

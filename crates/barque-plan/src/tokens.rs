@@ -24,6 +24,11 @@ pub struct Token {
     pub groups: Vec<String>,
 }
 
+/// A token in this group may take the name of this node, though the node exists. A group's name has no dots.
+pub fn rejoin_group(node: &barque_core::names::Name) -> String {
+    format!("system:bootstrappers:barque:node:{}", node.as_str().replace('.', ":"))
+}
+
 pub fn token_path(id: &TokenId) -> String {
     format!("{SECRETS}/bootstrap-token-{id}")
 }
@@ -40,7 +45,7 @@ pub fn signature_key(id: &TokenId) -> String {
     format!("jws-kubeconfig-{id}")
 }
 
-fn field(secret: &Value, key: &str) -> Option<String> {
+pub fn field(secret: &Value, key: &str) -> Option<String> {
     String::from_utf8(BASE64.decode(secret["data"][key].as_str()?).ok()?).ok()
 }
 

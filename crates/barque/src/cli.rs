@@ -6,8 +6,8 @@ use anyhow::Result;
 use clap::{Parser, Subcommand};
 
 use crate::commands::{
-    agent, certs, config, doctor, down, init, join, kubeconfig, kubectl, logs, node, proxy, reset, san, status, token,
-    up, verify,
+    agent, apply, certs, config, doctor, down, init, join, kubeconfig, kubectl, logs, node, proxy, reset, rotate, san,
+    status, token, up, upgrade, user, verify,
 };
 use crate::context::{Context, Globals};
 
@@ -54,15 +54,24 @@ enum Command {
     /// Add, remove and list the names in the API servers' certificates
     #[command(subcommand)]
     San(san::Command),
-    /// List the certificates in use, or generate a set offline
+    /// List or renew the certificates in use, or generate a set offline
     #[command(subcommand)]
     Certs(certs::Command),
+    /// Replace a key that all masters share, without interrupting service
+    Rotate(rotate::Args),
+    /// Add, remove, list and import users who log in with a static token
+    #[command(subcommand)]
+    User(user::Command),
+    /// Make the cluster match a config file
+    Apply(apply::Args),
+    /// Move the cluster to another version of Kubernetes
+    Upgrade(upgrade::Args),
     /// Check or show a config file, or print its schema
     #[command(subcommand)]
     Config(config::Command),
     /// Balance local connections over all masters
     Proxy(proxy::Args),
-    /// Take a node out of the cluster
+    /// Take a node out of the cluster, for good or for a reboot
     #[command(subcommand)]
     Node(node::Command),
     /// Leave the cluster, and delete what barque keeps on this host
@@ -113,6 +122,10 @@ impl Cli {
             Command::Kubeconfig(args) => kubeconfig::run(context, args),
             Command::San(command) => san::run(context, command).await,
             Command::Certs(command) => certs::run(context, command).await,
+            Command::Rotate(args) => rotate::run(context, args).await,
+            Command::User(command) => user::run(context, command).await,
+            Command::Apply(args) => apply::run(context, args).await,
+            Command::Upgrade(args) => upgrade::run(context, args).await,
             Command::Proxy(args) => proxy::run(context, args).await,
             Command::Node(command) => node::run(context, command).await,
             Command::Reset(args) => reset::run(context, args).await,

@@ -1,6 +1,7 @@
 //! One module for each command.
 
 pub mod agent;
+pub mod apply;
 pub mod certs;
 pub mod config;
 pub mod doctor;
@@ -13,8 +14,11 @@ pub mod logs;
 pub mod node;
 pub mod proxy;
 pub mod reset;
+pub mod rotate;
 pub mod san;
 pub mod status;
 pub mod token;
 pub mod up;
+pub mod upgrade;
+pub mod user;
 pub mod verify;

@@ -83,6 +83,8 @@ pub fn founding_copies(
         masters,
         has_published_cluster_info: false,
         turn: None,
+        changes: Default::default(),
+        users: Vec::new(),
     };
     Ok(state
         .masters

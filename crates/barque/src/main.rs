@@ -1,6 +1,7 @@
 //! The command line. All terminal output is here.
 
 mod cert_dir;
+mod changes;
 mod cli;
 mod commands;
 mod context;

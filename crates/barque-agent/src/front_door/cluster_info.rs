@@ -4,7 +4,6 @@ use anyhow::{Context, Result};
 use barque_cluster::api::Api;
 use barque_cluster::discovery::{CLUSTER_INFO, ClusterInfo};
 use barque_cluster::store::Store;
-use barque_core::identity::Identity;
 use barque_core::names::Endpoint;
 use barque_core::state::ClusterState;
 use barque_core::yaml;
@@ -14,8 +13,10 @@ use barque_plan::{kubeconfig, objects};
 use jiff::Timestamp;
 use serde_json::json;
 
+use crate::agent::Agent;
+
 /// Returns the server that it names.
-pub(super) async fn keep(api: &Api, store: &Store, identity: &Identity) -> Result<Endpoint> {
+pub(super) async fn keep(agent: &Agent, api: &Api, store: &Store) -> Result<Endpoint> {
     let found = api.get(CLUSTER_INFO).await?;
     let snapshot = store.snapshot().await?;
     if !snapshot.state.has_published_cluster_info {
@@ -27,7 +28,7 @@ pub(super) async fn keep(api: &Api, store: &Store, identity: &Identity) -> Resul
     let current = found.as_ref().and_then(|map| ClusterInfo::parse(map["data"]["kubeconfig"].as_str()?).ok());
     let server = objects::advertised_server(&snapshot, current.as_ref().map(|info| &info.server))
         .context("no master is active")?;
-    let wanted = ClusterInfo { server, ca: identity.cluster_ca.trusted.clone() };
+    let wanted = ClusterInfo { server, ca: agent.identity_in(&snapshot.state)?.cluster_ca.trusted };
     if current.as_ref() == Some(&wanted) {
         return Ok(wanted.server);
     }

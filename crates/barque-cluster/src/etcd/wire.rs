@@ -36,6 +36,8 @@ pub struct RangeRequest {
     pub key: Vec<u8>,
     #[prost(bytes = "vec", tag = "2")]
     pub range_end: Vec<u8>,
+    #[prost(int64, tag = "3")]
+    pub limit: i64,
 }
 
 #[derive(Clone, PartialEq, Message)]
@@ -167,4 +169,10 @@ pub struct StatusResponse {
     pub leader: u64,
     #[prost(string, repeated, tag = "8")]
     pub errors: Vec<String>,
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub struct SnapshotResponse {
+    #[prost(bytes = "vec", tag = "3")]
+    pub blob: Vec<u8>,
 }

@@ -15,7 +15,8 @@ use crate::node::Taint;
 use crate::spec::DEFAULT_IMAGE_REPOSITORY;
 
 /// Where each of kubeadm's cluster settings goes in barque's spec.
-const COPIED: [(&str, &[&str]); 12] = [
+const COPIED: [(&str, &[&str]); 13] = [
+    ("/certificateValidityPeriod", &["certificates", "lifetime"]),
     ("/controlPlaneEndpoint", &["endpoint"]),
     ("/networking/podSubnet", &["network", "pods"]),
     ("/networking/serviceSubnet", &["network", "services"]),
@@ -121,6 +122,7 @@ pub(super) fn read(nodes: &[Rc<Node>], findings: &mut Findings) -> Config {
         }));
 
     Config {
+        contents: Default::default(),
         name: parsed(&cluster["clusterName"]),
         spec: spec.as_object().cloned().unwrap_or_default(),
         series: label

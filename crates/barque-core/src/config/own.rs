@@ -5,12 +5,13 @@ use std::rc::Rc;
 use serde_json::Value;
 
 use super::shape::Shape::{Args, Fields, Flag, List, OneOf, Passthrough, Refused, Text};
-use super::shape::{Field, Findings, Reader, Shape, image_name, normal};
+use super::shape::{ANY_TEXT, Field, Findings, Reader, Shape, image_name, normal};
 use super::tree::Node;
 use super::{Config, parsed};
 use crate::certs::KeyAlgorithm;
 use crate::names::{Endpoint, Name, San};
 use crate::network::Ranges;
+use crate::period::Period;
 use crate::process::Component::{self, ApiServer, ControllerManager, Etcd, KubeProxy, Kubelet, Scheduler};
 use crate::version::Version;
 
@@ -69,8 +70,21 @@ const SPEC: &[Field] = &[
     Field("scheduler", Passthrough(Scheduler), "Any field of KubeSchedulerConfiguration, and extraArgs"),
     Field("kubelet", Passthrough(Kubelet), "Any field of KubeletConfiguration, and extraArgs"),
     Field("kubeProxy", Passthrough(KubeProxy), "Any field of KubeProxyConfiguration, and extraArgs"),
+    Field(
+        "certificates",
+        Fields(&[Field(
+            "lifetime",
+            Text(normal::<Period>),
+            "How long each lasts; it is renewed after two thirds of that",
+        )]),
+        "The certificates of the cluster's own components",
+    ),
+    Field(
+        "files",
+        Shape::Map(normal::<Name>, &ANY_TEXT),
+        "Files for every master, by name; a flag refers to one as {file: NAME}",
+    ),
     Field("backup", NOT_YET, ""),
-    Field("files", NOT_YET, ""),
     Field("manifests", NOT_YET, ""),
     Field("masters", NOT_YET, ""),
     Field("registries", NOT_YET, ""),

@@ -22,14 +22,18 @@ const STRING_MAPS: [&str; 7] = [
     "systemReserved",
 ];
 
+/// Checks a scalar's text, and gives its normal spelling.
+pub(super) type Check = fn(&str) -> Result<String, Invalid>;
+
 pub(super) enum Shape {
-    /// Checks a scalar's text, and gives its normal spelling.
-    Text(fn(&str) -> Result<String, Invalid>),
+    Text(Check),
     OneOf(&'static [&'static str]),
     Flag,
     List(&'static Shape),
     Args(Component),
     Fields(&'static [Field]),
+    /// With keys of the user's choice.
+    Map(Check, &'static Shape),
     /// A component's own configuration, whose fields barque does not know.
     Passthrough(Component),
     /// Not honoured, for this reason. Any value but the usual one gets a warning.
@@ -146,7 +150,8 @@ impl Reader<'_> {
             (Shape::Passthrough(component), Kind::Map(entries)) => {
                 Some(self.passthrough(entries, *component, path).into())
             }
-            (Shape::Fields(_) | Shape::Passthrough(_), _) => {
+            (Shape::Map(key, value), Kind::Map(entries)) => Some(self.map(entries, *key, value, path).into()),
+            (Shape::Fields(_) | Shape::Map(..) | Shape::Passthrough(_), _) => {
                 self.error(node.line, path, "expected keys and values, indented below it")
             }
         }
@@ -211,14 +216,24 @@ impl Reader<'_> {
                 self.note_repeats(entries, path);
                 entries.iter().map(|entry| (entry.line, Some(entry.key.as_str()), Some(&*entry.value))).collect()
             }
-            Kind::List(items) => {
-                items.iter().map(|item| (item.line, item.get("name").and_then(Node::text), item.get("value"))).collect()
-            }
+            Kind::List(items) => items
+                .iter()
+                .map(|item| {
+                    let value = if item.get("file").is_some() { Some(&**item) } else { item.get("value") };
+                    (item.line, item.get("name").and_then(Node::text), value)
+                })
+                .collect(),
             _ => vec![(node.line, None, None)],
         };
         let arg = |(line, name, value): (usize, Option<&str>, Option<&Node>)| {
-            let value = value.and_then(|value| if matches!(value.kind, Kind::Null) { Some("") } else { value.text() });
-            match name.zip(value).map(|(name, value)| Arg::new(component, name, value)) {
+            let file = value.and_then(|value| value.get("file")?.text());
+            let text = value.and_then(|value| {
+                if file.is_some() || matches!(value.kind, Kind::Null) { Some("") } else { value.text() }
+            });
+            let read = |(name, text)| {
+                Ok::<_, Invalid>(Arg { file: file.map(str::parse).transpose()?, ..Arg::new(component, name, text)? })
+            };
+            match name.zip(text).map(read) {
                 Some(Ok(arg)) => Some(json!(arg)),
                 Some(Err(reason)) => self.error(line, path, reason),
                 None => self.error(
@@ -229,6 +244,15 @@ impl Reader<'_> {
             }
         };
         Some(pairs.into_iter().filter_map(arg).collect())
+    }
+
+    fn map(&mut self, entries: &[Entry], key: Check, value: &Shape, path: &str) -> Map<String, Value> {
+        self.note_repeats(entries, path);
+        let entry = |entry: &Entry| match key(&entry.key) {
+            Ok(name) => Some((name, self.read(&entry.value, value, &joined(path, &entry.key))?)),
+            Err(reason) => self.error(entry.line, path, reason).and(None),
+        };
+        entries.iter().filter_map(entry).collect()
     }
 
     fn passthrough(&mut self, entries: &[Entry], component: Component, path: &str) -> Map<String, Value> {
@@ -301,8 +325,11 @@ impl Shape {
             Self::OneOf(choices) => json!({"enum": choices}),
             Self::Flag => json!({"type": "boolean"}),
             Self::List(item) => json!({"type": "array", "items": item.schema()}),
+            Self::Map(_, value) => json!({"type": "object", "additionalProperties": value.schema()}),
             Self::Args(_) => {
-                let item = json!({"type": "object", "required": ["name", "value"], "properties": {"name": {"type": "string"}, "value": scalar}});
+                let file = json!({"type": "object", "required": ["file"], "properties": {"file": {"type": "string"}}});
+                let scalar = json!({"oneOf": [scalar, file]});
+                let item = json!({"type": "object", "required": ["name"], "properties": {"name": {"type": "string"}, "value": scalar}});
                 json!({"oneOf": [{"type": "object", "additionalProperties": scalar}, {"type": "array", "items": item}, {"type": "null"}]})
             }
             Self::Passthrough(component) => {

@@ -49,7 +49,7 @@ impl Node {
 }
 
 /// UTF-8, or the UTF-16 that PowerShell writes, without byte-order marks.
-pub(super) fn decode(bytes: &[u8]) -> Result<String, &'static str> {
+pub(crate) fn decode(bytes: &[u8]) -> Result<String, &'static str> {
     let utf16 = |unit: fn([u8; 2]) -> u16| {
         String::from_utf16(&bytes.as_chunks().0.iter().map(|pair| unit(*pair)).collect::<Vec<_>>()).ok()
     };

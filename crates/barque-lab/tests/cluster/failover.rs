@@ -48,8 +48,8 @@ fn the_cluster_survives_the_loss_of_any_master() {
         m1.wipe();
         m1.power_on();
         // A lab host boots in an instant, while the peers' last dial to the dead one is still timing out.
-until("the peers dial it", || m1.sh("nstat -as TcpOutRsts | awk '$2 > 20' | grep Tcp").result());
-m1.sh("barque init").fails(1, &["counts this host as a member", "barque node remove m1"]);
+        until("the peers dial it", || m1.sh("nstat -as TcpOutRsts | awk '$2 > 20' | grep Tcp").result());
+        m1.sh("barque init").fails(1, &["counts this host as a member", "barque node remove m1"]);
         m1.sh(&first_command).fails(1, &["no cluster answers at 10.77.0.1:6443"]);
         m1.sh(&format!("[ ! -e {DATA} ]")).ok();
         m1.power_off();

@@ -3,6 +3,7 @@
 //! A cluster takes a while to build, so each test runs several named steps on one.
 #![expect(clippy::unwrap_used, reason = "tests")]
 
+mod changes;
 mod failover;
 mod hosts;
 mod identity;
@@ -13,4 +14,5 @@ mod nodes;
 mod pki;
 mod support;
 mod systemd;
+mod time;
 mod up;

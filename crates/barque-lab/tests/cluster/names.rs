@@ -91,8 +91,8 @@ fn every_master_serves_every_name() {
     assert_eq!(masters.map(pids), before);
 
     step("a bad record is rejected, and a deleted one comes back with the accepted settings", || {
-        laptop.sh(r#"kubectl patch clusters.barque.dev barque --type merge -p '{"spec":{"version":"1.33.4","apiServer":{"certSANs":[]}}}'"#).ok();
-        laptop.sh("barque san add two.example").fails(1, &["spec.version cannot change"]);
+        laptop.sh(r#"kubectl patch clusters.barque.dev barque --type merge -p '{"spec":{"keyAlgorithm":"RSA-2048","apiServer":{"certSANs":[]}}}'"#).ok();
+        laptop.sh("barque san add two.example").fails(1, &["spec.keyAlgorithm cannot change"]);
         assert_eq!(serve("via-m1.example"), [true; 3]);
         laptop.sh("kubectl delete crd clusters.barque.dev").ok();
         until("the record is back", || {

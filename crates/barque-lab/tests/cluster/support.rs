@@ -126,8 +126,14 @@ pub fn kill(host: &Host, command: &str) {
 }
 
 pub fn etcdctl(host: &Host, arguments: &str) -> Result<String> {
+    host.sh(&etcdctl_command(arguments)).result()
+}
+
+pub fn etcdctl_command(arguments: &str) -> String {
     let pki = format!("{DATA}/pki/etcd");
-    host.sh(&format!("etcdctl --endpoints https://127.0.0.1:2379 --cacert {pki}/ca.crt --cert {pki}/healthcheck-client.crt --key {pki}/healthcheck-client.key {arguments}")).result()
+    format!(
+        "etcdctl --endpoints https://127.0.0.1:2379 --cacert {pki}/ca.crt --cert {pki}/healthcheck-client.crt --key {pki}/healthcheck-client.key {arguments}"
+    )
 }
 
 /// How many voters and learners etcd itself lists.
@@ -178,7 +184,9 @@ pub fn cross_check(from: &Host, kubeconfig: &str, masters: &[&Host]) -> (usize, 
         for reader in masters {
             let bearer =
                 Client::with_token(from, kubeconfig, &api_of(reader), request["status"]["token"].as_str().unwrap());
-            tokens += usize::from(bearer.get("/api").is_ok());
+            tokens += usize::from(
+                bearer.get("/api").inspect_err(|error| eprintln!("  a token on {}: {error:#}", reader.name)).is_ok(),
+            );
             let read = admin(reader)
                 .get(&format!("/api/v1/namespaces/default/secrets/{}", secret["metadata"]["name"].as_str().unwrap()));
             secrets += usize::from(read.is_ok_and(|read| read["data"] == secret["data"]));

@@ -1,5 +1,6 @@
 //! Rules about the cluster as a whole, and about its kubelets.
 
+use barque_core::change::ChangeStatus;
 use barque_core::list;
 use barque_core::process::Component;
 use barque_core::report::{ClusterStatus, MasterStatus};
@@ -10,6 +11,7 @@ use super::{Anonymous, Check, Checked, Diagnosis, Kubelet, Survey, counted, cure
 use crate::membership::quorum;
 
 const ETCD_NEARLY_FULL: u8 = 80;
+const LONGEST_STEP: jiff::SignedDuration = jiff::SignedDuration::from_mins(15);
 
 pub(super) fn check(survey: &Survey, diagnosis: &mut Diagnosis) {
     versions(survey, diagnosis);
@@ -18,7 +20,7 @@ pub(super) fn check(survey: &Survey, diagnosis: &mut Diagnosis) {
     kubelets(survey, diagnosis);
     if let Some(cluster) = &survey.facts.barque {
         etcd(cluster, diagnosis);
-        changes(cluster, diagnosis);
+        changes(cluster, survey.now, diagnosis);
     }
 }
 
@@ -198,8 +200,21 @@ fn etcd(cluster: &ClusterStatus, diagnosis: &mut Diagnosis) {
     diagnosis.skip(Check::BackupAge, "this release of barque takes no backups");
 }
 
-fn changes(cluster: &ClusterStatus, diagnosis: &mut Diagnosis) {
+fn changes(cluster: &ClusterStatus, now: jiff::Timestamp, diagnosis: &mut Diagnosis) {
     diagnosis.given(Check::ChangeStalled, &Ok(()));
+    let is_slow = |change: &&ChangeStatus| now.duration_since(change.since) > LONGEST_STEP;
+    let slow = cluster.change.as_ref().filter(is_slow).map(|change| {
+        format!(
+            "{} has been at {} since {:.0}, {}",
+            change.title(),
+            change.step(),
+            change.since,
+            change.outlook.waiting_for
+        )
+    });
+    if let Some(seen) = crate::status::halt(cluster).or(slow) {
+        diagnosis.find(Check::ChangeStalled, false, Vec::new(), seen, "other changes wait for it", cures::bring_back());
+    }
     if let Some(reason) = &cluster.rejected {
         let seen = format!("the masters reject the Cluster record: {reason}");
         diagnosis.find(

@@ -33,7 +33,7 @@ pub enum Wait {
     Names(Vec<Name>),
     #[error("waiting for {}: etcd admits no member while one is down. A master that is gone for good is taken out with `barque node remove NAME`", list(.0))]
     Down(Vec<Name>),
-    #[error("waiting for {0}, which is joining or leaving")]
+    #[error("waiting for {0}, which has the turn")]
     Turn(String),
     #[error("waiting for this host's etcd to catch up")]
     Learner,

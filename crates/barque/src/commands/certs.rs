@@ -29,6 +29,8 @@ pub enum Command {
         #[arg(long, value_name = "DIR", value_parser = options::absolute)]
         cert_dir: Option<PathBuf>,
     },
+    /// Renew every node's certificates now; they also renew by themselves as they age
+    Renew(crate::changes::ChangeOptions),
     /// Write a master's certificates and keys, without a cluster or a network
     Generate(Box<generate::Args>),
 }
@@ -43,6 +45,7 @@ struct Row {
 
 pub async fn run(context: &Context, command: Command) -> Result<()> {
     let rows = match command {
+        Command::Renew(options) => return super::rotate::renew(context, options).await,
         Command::Generate(args) => return generate::run(context, &args),
         Command::List { cert_dir: Some(folder) } => {
             match in_folder(&context.layout.clone().with_cert_dir(Some(&folder)), None)? {

@@ -34,13 +34,25 @@ pub struct FileArgs {
     config: Option<PathBuf>,
 }
 
+/// A text file that a config file names, relative to that.
+pub fn read_beside(config: &Path, file: &str) -> Result<barque_core::secret::Secret, Invalid> {
+    let path = config.parent().unwrap_or(Path::new("")).join(file);
+    let bytes = barque_host::files::read(&path).map_err(|error| Invalid(error.to_string()))?;
+    let text = String::from_utf8(bytes.ok_or_else(|| Invalid(format!("{} does not exist", path.display())))?);
+    text.map(Into::into).map_err(|_| Invalid(format!("{} is not text in UTF-8", path.display())))
+}
+
 /// Prints its warnings.
 pub fn load(path: &Path) -> Result<Config> {
     let (name, mut bytes) = (path.display().to_string(), Vec::new());
     let opened = std::fs::File::open(if name == "-" { Path::new("/dev/stdin") } else { path });
     let read = opened.and_then(|file| file.take(config::LARGEST_FILE as u64 + 1).read_to_end(&mut bytes));
     read.map_err(|error| Invalid(format!("cannot read {name}: {error}")))?;
-    let config = Config::parse(&name, &bytes)?;
+    let mut config = Config::parse(&name, &bytes)?;
+    config.read_files(|file| {
+        let content = read_beside(path, file)?;
+        Ok((barque_pki::identity::file_digest(&content), content))
+    })?;
     config.warnings.iter().for_each(|warning| ui::warn(warning));
     Ok(config)
 }

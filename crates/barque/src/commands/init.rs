@@ -8,6 +8,7 @@ use barque_artifacts::{EtcdWanted, Program, Shelf, Wanted};
 use barque_cluster::api::Api;
 use barque_core::Invalid;
 use barque_core::config::{Config, TokenConfig};
+use barque_core::identity::Identity;
 use barque_core::names::Name;
 use barque_core::spec::ClusterSpec;
 use barque_core::token::{BootstrapToken, OpeningKey};
@@ -151,7 +152,7 @@ fn resume<'a>(context: &Context, args: &Args, config: &Config, records: Records)
     );
     if !stored.is_empty() {
         bail!(Invalid(format!(
-            "this host is already a master, with {}. Repeat the earlier settings to carry on, use `barque san add` for further names, or start over with `{reset}`",
+            "this host is already a master, with {}. Repeat the earlier settings to carry on, change them with `barque apply -f`, or start over with `{reset}`",
             stored.join(" and ")
         )));
     }
@@ -196,8 +197,14 @@ async fn found<'a>(context: &'a Context, args: &Args, config: &Config) -> Result
     };
     let subject = format!("found a cluster of Kubernetes {} on {} ({address}){keys}", spec.version, node.host.name);
     let programs = Program::of_node(&node, spec.network.kube_proxy);
+    let files = config.contents.clone();
+    if let Some((name, _)) = spec.files.iter().find(|(_, digest)| !files.contains_key(*digest)) {
+        bail!(Invalid(format!(
+            "spec.files.{name} is a digest, and a new cluster needs the file itself: give its path"
+        )));
+    }
     let writer = enrol::writer(async move |etcd| {
-        let keys = identity::complete(existing, spec.key_algorithm, Timestamp::now())?;
+        let keys = Identity { files, ..identity::complete(existing, spec.key_algorithm, Timestamp::now())? };
         let copy = enrol::founding_copies(cluster_name, spec, etcd, &keys, std::slice::from_ref(&node))?.remove(0);
         Records::new(&context.layout, node, copy).write()
     });

@@ -52,6 +52,9 @@ pub struct Args {
     /// The key that opens the cluster's keys for a new master
     #[arg(long, env = "BARQUE_CERTIFICATE_KEY", hide_env_values = true, value_name = "KEY", value_parser = confidential::<OpeningKey>())]
     certificate_key: Option<OpeningKey>,
+    /// Give this worker new credentials in place, with a token from `barque token create --node`
+    #[arg(long, conflicts_with_all = ["control_plane", "dry_run"])]
+    rejoin: bool,
     /// A file with kubeadm's JoinConfiguration; flags override it
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
@@ -94,7 +97,14 @@ pub async fn run(context: &Context, args: Args) -> Result<()> {
         (Role::Worker, _) if args.host.no_kubelet => bail!(Invalid("--no-kubelet is for masters: a worker is there to run pods".into())),
         (role, key) => key.as_ref().filter(|_| role == Role::Master),
     };
-    let enrolment = match earlier_join(context, &args).await? {
+    let earlier = match context.own_node()? {
+        Some(Node::Worker(records)) if args.rejoin => {
+            Some(Node::Worker(Box::new(worker::rejoin(*records, &discover::Way::of(&args)?.follow(&args).await?).await?)))
+        }
+        _ if args.rejoin => bail!(Invalid("this host is not a worker, so it cannot rejoin. Leave --rejoin out, after `barque node remove` of its name".into())),
+        _ => earlier_join(context, &args).await?,
+    };
+    let enrolment = match earlier {
         Some(node) => Enrolment::resuming(context, &[node], this_host::launcher())?,
         None => {
             this_host::name(&args.host)?;

@@ -2,6 +2,7 @@
 
 use anyhow::{Result, bail};
 use barque_core::certs::{Claims, LEAF_LIFETIME};
+use barque_core::change::Stage;
 use barque_core::names::{API_TLS_NAME, Endpoint};
 use barque_core::node::loopback;
 use barque_core::{Invalid, yaml};
@@ -38,7 +39,15 @@ pub fn run(context: &Context, args: Args) -> Result<()> {
         bail!(Invalid("a certificate cannot last for ever: give --ttl a length such as 30d".into()));
     }
     let records = context.required_master()?;
-    let (state, host, ca) = (&records.copy.state, records.host(), records.identity()?.cluster_ca);
+    let (state, host, mut ca) = (&records.copy.state, records.host(), records.identity()?.cluster_ca);
+    // Once every master trusts the next CA, a certificate of that one outlasts the rotation.
+    if let Some(next) = ca
+        .next
+        .take()
+        .filter(|_| state.changes.current.as_ref().is_some_and(|change| change.has_passed(Stage::TrustNew)))
+    {
+        ca.signer = next;
+    }
     let own = if host.is_local() { loopback(host.ports.balancer) } else { host.api() };
     let server = args.server.or_else(|| state.spec.endpoint.clone()).unwrap_or_else(|| own.into());
     let claims = match &args.user {

@@ -1,10 +1,12 @@
 //! `barque node`.
 
 mod drain;
+mod maintenance;
 
 use std::time::Duration;
 
 use anyhow::{Context as _, Result, bail};
+use barque_agent::drain::Purpose;
 use barque_agent::records::Records;
 use barque_cluster::api::Api;
 use barque_cluster::wait::{self, Attempt};
@@ -37,6 +39,9 @@ pub enum Command {
         #[arg(long)]
         dry_run: bool,
     },
+    /// Take a node out of service for a reboot, and bring it back
+    #[command(subcommand)]
+    Maintenance(maintenance::Command),
 }
 
 /// What removing this master leads to, if it is safe.
@@ -47,7 +52,14 @@ fn master_consequence(name: &Name, id: &Id, snapshot: &Snapshot) -> Result<Strin
     Ok(format!("Without {name} the cluster has {left} of its masters left{risk}."))
 }
 
-pub async fn run(context: &Context, Command::Remove { name, timeout, force, dry_run }: Command) -> Result<()> {
+pub async fn run(context: &Context, command: Command) -> Result<()> {
+    match command {
+        Command::Remove { name, timeout, force, dry_run } => remove(context, name, timeout, force, dry_run).await,
+        Command::Maintenance(command) => maintenance::run(context, command).await,
+    }
+}
+
+async fn remove(context: &Context, name: Name, timeout: SignedDuration, force: bool, dry_run: bool) -> Result<()> {
     let (api, local) = (context.api().await?, context.local_master()?);
     if local.as_ref().is_some_and(|records| records.host().is_local()) {
         bail!(Invalid(
@@ -88,7 +100,7 @@ pub async fn run(context: &Context, Command::Remove { name, timeout, force, dry_
         return Ok(());
     }
     ui::confirm(&consequence, context.agreed())?;
-    drain::drain(&api, &name, timeout.unsigned_abs(), force).await?;
+    drain::drain(&api, &name, timeout.unsigned_abs(), Purpose::Removal { overrules_budgets: force }).await?;
     if let Some((records, _, id)) = &master {
         remove_master(records, id).await?;
     }
@@ -117,7 +129,11 @@ async fn delete(api: &Api, name: &Name) -> Result<()> {
 pub async fn retire(context: &Context, records: &Records) -> Result<()> {
     let host = records.host();
     membership::may_remove(&host.id, &records.store().await?.snapshot().await?)?;
-    if let Err(error) = async { drain::drain(&context.api().await?, &host.name, DEADLINE, false).await }.await {
+    if let Err(error) = async {
+        drain::drain(&context.api().await?, &host.name, DEADLINE, Purpose::Removal { overrules_budgets: false }).await
+    }
+    .await
+    {
         ui::warn(&format!("its pods were not all moved: {error}"));
     }
     remove_master(records, &host.id).await?;

@@ -23,6 +23,11 @@ pub struct Args {
     /// Follow this list, as the agent's own balancer does
     #[arg(long, hide = true)]
     backends: Option<PathBuf>,
+    /// Also tell an API server whose a static token is, on this address
+    #[arg(long, hide = true, requires_all = ["users", "backends"])]
+    users_listen: Option<SocketAddr>,
+    #[arg(long, hide = true)]
+    users: Option<PathBuf>,
 }
 
 fn listen_address(text: &str) -> Result<SocketAddr, Invalid> {
@@ -43,7 +48,18 @@ pub async fn run(context: &Context, args: Args) -> Result<()> {
             .with_context(|| format!("cannot listen on {} (choose another with --listen)", args.listen))
     };
     if let Some(path) = &args.backends {
-        match proxy::serve_file(listen().await?, path).await? {}
+        let listener = listen().await?;
+        let users = async {
+            let Some((address, directory)) = args.users_listen.zip(args.users.as_ref()) else {
+                return std::future::pending().await;
+            };
+            let listener = TcpListener::bind(address).await.with_context(|| format!("cannot listen on {address}"))?;
+            barque_agent::users::serve(listener, directory).await
+        };
+        tokio::select! {
+            outcome = proxy::serve_file(listener, path) => match outcome? {},
+            failure = users => return failure,
+        }
     }
     let api = context.api().await?;
     let ca = api.ca().ok_or_else(|| {

@@ -209,10 +209,24 @@ fn describe(cluster: &ClusterStatus, of_nodes: &str, faults: &[String]) -> Strin
         })
         .collect();
     format!(
-        "Cluster {}{endpoint}, Kubernetes {}: {verdict}\n\n{table}\n{of_nodes}{}{}",
+        "Cluster {}{endpoint}, Kubernetes {}: {verdict}\n\n{table}\n{of_nodes}{}{}{}",
         cluster.name,
         cluster.version,
+        describe_change(cluster),
         section("Faults", faults),
         section("Latest repairs", &repairs)
     )
+}
+
+fn describe_change(cluster: &ClusterStatus) -> String {
+    let Some(change) = &cluster.change else { return String::new() };
+    let outlook = &change.outlook;
+    let mut lines =
+        vec![format!("{}, for {}", change.step(), ui::rough(Timestamp::now().duration_since(change.since)))];
+    lines.extend((!outlook.waiting_for.is_empty()).then(|| outlook.waiting_for.clone()));
+    lines
+        .extend(outlook.dependents.iter().flatten().map(|dependent| format!("may depend on the old key: {dependent}")));
+    lines.extend(outlook.nodes.iter().map(|(node, step)| format!("  {node}: {step}")));
+    lines.extend(cluster.queued.iter().map(|kind| format!("then: {kind}")));
+    section(&format!("Under way is {}", change.title()), &lines)
 }

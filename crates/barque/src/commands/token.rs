@@ -46,6 +46,9 @@ pub struct CreateArgs {
     /// Let it admit masters, and print their join command
     #[arg(long)]
     control_plane: bool,
+    /// Let it renew this worker's expired credentials, and print the command to run there
+    #[arg(long, value_name = "NAME", conflicts_with_all = ["control_plane", "certificate_key", "groups"])]
+    node: Option<barque_core::names::Name>,
     /// Use this key of 64 hex digits for the masters, not a generated one
     #[arg(long, value_name = "KEY", value_parser = confidential::<OpeningKey>())]
     certificate_key: Option<OpeningKey>,
@@ -72,6 +75,7 @@ pub struct Invitation {
     token: Token,
     pins: Vec<CaPin>,
     certificate_key: Option<OpeningKey>,
+    is_for_rejoin: bool,
 }
 
 impl Invitation {
@@ -83,7 +87,7 @@ impl Invitation {
             "barque join {} --token {}{pins}{}",
             shell::quote(&self.server.to_string()),
             self.token.token.expose(),
-            as_master.unwrap_or_default()
+            as_master.as_deref().unwrap_or(if self.is_for_rejoin { " --rejoin" } else { "" })
         )
     }
 
@@ -113,12 +117,15 @@ pub async fn run(context: &Context, command: Command) -> Result<()> {
             }
             let request = TokenConfig {
                 token: args.token,
-                ttl: args.ttl,
+                ttl: args.ttl.or(args.node.as_ref().map(|_| SignedDuration::from_hours(2))),
                 description: args.description,
                 usages: args.usages,
-                groups: args.groups,
+                groups: args
+                    .groups
+                    .or(args.node.as_ref().map(|node| vec![NODE_GROUP.into(), tokens::rejoin_group(node)])),
             };
-            let invitation = create(&api, request, certificate_key).await?;
+            let invitation =
+                Invitation { is_for_rejoin: args.node.is_some(), ..create(&api, request, certificate_key).await? };
             if args.print_join_command && api.get(PUBLIC_BINDING).await.is_ok_and(|binding| binding.is_none()) {
                 ui::warn(
                     "cluster-info is private, so this command cannot discover the cluster. Join with --discovery-file and --tls-bootstrap-token instead",
@@ -126,7 +133,7 @@ pub async fn run(context: &Context, command: Command) -> Result<()> {
             }
             context.print(
                 &invitation.json(),
-                &if args.print_join_command || for_masters {
+                &if args.print_join_command || for_masters || args.node.is_some() {
                     invitation.command()
                 } else {
                     invitation.token.token.expose()
@@ -185,7 +192,7 @@ pub async fn create(api: &Api, request: TokenConfig, certificate_key: Option<Ope
     }
     let info = persist(async || sign_cluster_info(api, &token).await).await?;
     let pins = inspect::pins(&info.ca)?.into_iter().map(|(pin, _)| pin).collect();
-    Ok(Invitation { server: info.server, token, pins, certificate_key })
+    Ok(Invitation { server: info.server, token, pins, certificate_key, is_for_rejoin: false })
 }
 
 async fn store(api: &Api, token: &Token) -> Result<Value> {

@@ -138,17 +138,19 @@ async fn found<'a>(context: &'a Context, args: &Args) -> Result<Enrolment<'a>> {
 }
 
 fn local_nodes(names: &[String], programs: &ProgramSettings) -> Result<Vec<NodeRecord>> {
-    let listeners = facts::free_ports(6 * names.len(), u64::from_str_radix(&barque_pki::random::id().0, 16)?)?;
+    let listeners = facts::free_ports(7 * names.len(), u64::from_str_radix(&barque_pki::random::id().0, 16)?)?;
     let ports = listeners.iter().map(|listener| Ok(listener.local_addr()?.port())).collect::<Result<Vec<u16>>>()?;
-    let node =
-        |(name, &[balancer, api, etcd_client, etcd_peer, controller_manager, scheduler]): (&String, &[u16; 6])| {
-            Ok(this_host::new_node(
-                name.parse()?,
-                LOOPBACK,
-                Ports { api, etcd_client, etcd_peer, controller_manager, scheduler, balancer },
-                programs.clone(),
-            ))
-        };
+    let node = |(name, &[balancer, api, etcd_client, etcd_peer, controller_manager, scheduler, users]): (
+        &String,
+        &[u16; 7],
+    )| {
+        Ok(this_host::new_node(
+            name.parse()?,
+            LOOPBACK,
+            Ports { api, etcd_client, etcd_peer, controller_manager, scheduler, balancer, users },
+            programs.clone(),
+        ))
+    };
     names.iter().zip(ports.as_chunks().0).map(node).collect()
 }
 

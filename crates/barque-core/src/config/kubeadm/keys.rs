@@ -156,7 +156,7 @@ const CLUSTER: &[Field] = &[
     key("imageRepository", Text(image_name)),
     key("encryptionAlgorithm", Text(normal::<KeyAlgorithm>)),
     ignored("featureGates", "these gates are kubeadm's own; a component's go in its extraArgs", ""),
-    ignored("certificateValidityPeriod", "certificates last a year, and barque renews them", "8760h0m0s"),
+    key("certificateValidityPeriod", Text(normal::<crate::period::Period>)),
     ignored(
         "caCertificateValidityPeriod",
         "a generated CA lasts ten years; put your own in certificatesDir",

@@ -44,7 +44,6 @@ pub fn every_form_works(laptop: &Host, master: &Host) {
     let forms = [
         ("relative-paths-v1-sec1", plain.clone()),
         ("windows", format!("\u{feff}{plain}\n").replace('\n', " \r\n")),
-        
         (
             "tls-server-name",
             kubeconfig(
@@ -76,9 +75,9 @@ pub fn every_form_works(laptop: &Host, master: &Host) {
             works(&format!("KUBECONFIG=/tmp/forms/{name}"));
         }
         // kubectl would speak plain HTTP here, which no API server does.
-laptop.write("/tmp/forms/no-scheme", plain.replace("https://", ""));
-laptop.sh("KUBECONFIG=/tmp/forms/no-scheme barque token list").ok();
-laptop.sh("KUBECONFIG=/tmp/forms/proxy-url barque token list").ok();
+        laptop.write("/tmp/forms/no-scheme", plain.replace("https://", ""));
+        laptop.sh("KUBECONFIG=/tmp/forms/no-scheme barque token list").ok();
+        laptop.sh("KUBECONFIG=/tmp/forms/proxy-url barque token list").ok();
         laptop.write("/tmp/forms/first", format!("contexts: null\nclusters: [{{name: it, cluster: {{{CLUSTER}}}}}]"));
         laptop.write("/tmp/forms/second", kubeconfig("server: 'https://127.0.0.1:1'", USER));
         works("KUBECONFIG=/tmp/forms/first:/tmp/missing::/tmp/forms/second");

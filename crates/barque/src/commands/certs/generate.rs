@@ -57,8 +57,9 @@ pub fn run(context: &Context, args: &Args) -> Result<()> {
         let authority = keys.authority(leaf.issuer);
         let issuer = inspect::describe_pem(&authority.signer.certificate)?.validity;
         let fits = |found: &KeyedCertificate| {
-            inspect::leaf(found, authority)
-                .is_ok_and(|found| !certificates::needs_reissue(&leaf.claims, &found, issuer, now))
+            inspect::leaf(found, authority).is_ok_and(|(claims, validity)| {
+                claims == leaf.claims && !certificates::is_due(validity, issuer, LEAF_LIFETIME, now)
+            })
         };
         let found = barque_agent::records::read_leaf(&layout, leaf.stem).filter(fits);
         leaves.insert(

@@ -43,7 +43,7 @@ pub(super) async fn prepare<'a>(
     let mut node = this_host::describe(&args.host, this_host::name(&args.host)?, address, context.node_programs()?);
     node.kubelet = this_host::kubelet(&args.host, context.images_dir()?).await?;
     this_host::enforce(
-        this_host::check(&context.layout, &node, &node_settings::of(&snapshot.state, &found.info.ca))?,
+        this_host::check(&context.layout, &node, &node_settings::of(&snapshot.state, &ticket.identity, None))?,
         &args.checks,
     )?;
     membership::admit(&node.host, &snapshot)?;

@@ -3,34 +3,30 @@
 use std::time::Duration;
 
 use anyhow::{Context as _, Result, bail};
+use barque_agent::control;
 use barque_agent::records::{WorkerRecords, worker_shelf};
 use barque_artifacts::{Program, version_note};
-use barque_cluster::api::{self, path_of};
-use barque_cluster::wait::{self, Attempt};
-use barque_core::certs::KeyAlgorithm;
+use barque_cluster::api::{self};
+use barque_core::Invalid;
 use barque_core::identity::KeyedCertificate;
 use barque_core::names::Name;
 use barque_core::node::Role;
-use barque_core::stored::Stored;
-use barque_core::worker::{NodeSettings, WorkerCopy};
-use barque_host::facts;
-use barque_pki::{csr, keys};
-use barque_plan::approval::{self, Progress};
+use barque_core::worker::{NodeSettings, Renewed, WorkerCopy};
+use barque_host::{facts, files};
 use barque_plan::certificates;
-use barque_plan::node_settings::{self, CONFIG_KEY, CONFIG_MAP, config_map_path};
+use barque_plan::node_settings::{self, CONFIG_MAP, config_map_path};
 use barque_plan::preflight::Finding;
 
 use super::Args;
 use super::discover::Found;
-use crate::context::{Context, persist};
+use crate::context::Context;
 use crate::enrol::{self, Enrolment};
 use crate::this_host;
 use crate::ui::{self, Waiting};
 
-const CERTIFICATE_DEADLINE: Duration = Duration::from_secs(120);
-
 pub(super) async fn prepare<'a>(context: &'a Context, args: &Args, found: Found) -> Result<Enrolment<'a>> {
-    let (name, settings) = (this_host::name(&args.host)?, settings(&found).await?);
+    let name = this_host::name(&args.host)?;
+    let settings = settings(&found, &name).await?;
     version_note(settings.version)?.inspect(|note| ui::warn(note));
     found.check_name_is_free(&name).await?;
 
@@ -56,12 +52,13 @@ pub(super) async fn prepare<'a>(context: &'a Context, args: &Args, found: Found)
     let writer = enrol::writer(async move |_| {
         ui::say(&format!("Joining as the worker {} ({address})", node.host.name));
         let credentials = request_certificate(&found, &node.host.name).await?;
-        WorkerRecords::new(&context.layout, node, WorkerCopy { settings, credentials }).write()
+        let renewed = Renewed { times: 0, up_to: settings.renewals };
+        WorkerRecords::new(&context.layout, node, WorkerCopy { settings, credentials, renewed }).write()
     });
     Ok(Enrolment { layouts: vec![layout], shelf, programs, launcher: this_host::launcher(), writer })
 }
 
-async fn settings(found: &Found) -> Result<NodeSettings> {
+async fn settings(found: &Found, name: &Name) -> Result<NodeSettings> {
     // kubeadm's clusters do not let a token ask for a ConfigMap that they do not have.
     let is_forbidden = |error: &anyhow::Error| error.downcast_ref().and_then(api::Error::code) == Some(403);
     if let Some(map) = found
@@ -69,7 +66,7 @@ async fn settings(found: &Found) -> Result<NodeSettings> {
         .await
         .or_else(|error| if is_forbidden(&error) { Ok(None) } else { Err(error) })?
     {
-        return Ok(NodeSettings::decode(map["data"][CONFIG_KEY].as_str().unwrap_or_default().as_bytes())?);
+        return Ok(node_settings::from_bulletin(&map, name)?);
     }
     let read = async |name: &str| {
         let map = found
@@ -88,16 +85,31 @@ async fn settings(found: &Found) -> Result<NodeSettings> {
 
 /// The kubelet's TLS bootstrap, done here so that a refusal is seen and the token is never stored.
 async fn request_certificate(found: &Found, name: &Name) -> Result<KeyedCertificate> {
-    let key = keys::generate(KeyAlgorithm::default())?;
-    let request = approval::client_request(&csr::create(&certificates::node_client(name), &key)?);
-    let path = path_of(&persist(async || Ok(found.api.create(&request).await?)).await?);
     let mut waiting = Waiting::new();
-    let certificate = wait::until(CERTIFICATE_DEADLINE, async || {
-        match approval::progress(&found.get(&path).await?.unwrap_or_default()) {
-            Progress::Issued(certificate) => Ok(Attempt::Done(certificate)),
-            Progress::Waiting(cause) => Ok(waiting.on(cause.into())),
-            Progress::Refused(reason) => bail!("the cluster refuses this node a certificate: {reason}"),
-        }
-    });
-    Ok(KeyedCertificate { certificate: certificate.await?, key })
+    barque_agent::request_certificate(&found.api, &certificates::node_client(name), |cause| {
+        drop(waiting.on::<()>(cause))
+    })
+    .await
+}
+
+/// Gives a worker new credentials where it stands. Its pods keep running.
+pub(super) async fn rejoin(mut records: WorkerRecords, found: &Found) -> Result<WorkerRecords> {
+    let (layout, name) = (records.layout.clone(), &records.node.host.name);
+    let settings = settings(found, name).await?;
+    if settings.cluster_name != records.copy.settings.cluster_name {
+        bail!(Invalid(format!(
+            "this host belongs to the cluster {}, not {}. Run `barque reset` first",
+            records.copy.settings.cluster_name, settings.cluster_name
+        )));
+    }
+    let credentials = request_certificate(found, name).await?;
+    let _lock = enrol::lock(&layout)?;
+    control::stop_agent(&layout).await?;
+    files::remove_tree(&layout.kubelet_pki())?;
+    let renewed = Renewed { times: records.copy.renewed.times + 1, up_to: settings.renewals };
+    records.copy = WorkerCopy { settings, credentials, renewed };
+    records.write()?;
+    // The agent would take the old CA for a stranger's file.
+    files::remove_tree(&layout.certificate(barque_core::certs::Ca::Cluster.stem()))?;
+    Ok(records)
 }

@@ -1,0 +1,167 @@
+//! Before a downgrade: the older API server, on a scratch copy of the data, must list everything.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
+use barque_artifacts::Program;
+use barque_cluster::api::Api;
+use barque_cluster::etcd::Client;
+use barque_cluster::wait::{self, Attempt};
+use barque_core::layout::Layout;
+use barque_core::node::{Host, Ports, loopback};
+use barque_core::process::Component;
+use barque_core::spec::ClusterSpec;
+use barque_core::state::ClusterState;
+use barque_host::process::{Process, marked_command};
+use barque_host::{facts, files, logs};
+use barque_plan::commands;
+use barque_plan::nodes::items;
+use barque_plan::supervise::EtcdStart;
+use serde_json::Value;
+
+use super::Conductor;
+use crate::agent::{Agent, Link};
+use crate::programs::Log;
+
+const START_DEADLINE: Duration = Duration::from_secs(180);
+/// Custom resources are stored as plain JSON, which every release reads.
+const BUILT_IN: &str =
+    "/apis/apiregistration.k8s.io/v1/apiservices?labelSelector=kube-aggregator.kubernetes.io%2Fautomanaged%3Donstart";
+/// Flags with which a second process would touch the first one's files or ports.
+const NOT_SHARED: [&str; 3] = ["--audit-", "--listen-metrics-urls=", "--data-dir="];
+
+/// Whatever ends the trial, nothing of it stays.
+struct Scratch<'a>(&'a Layout);
+
+impl Scratch<'_> {
+    fn data(&self) -> PathBuf {
+        self.0.run().join("trial")
+    }
+
+    fn clear(&self) {
+        [Component::ApiServer, Component::Etcd]
+            .iter()
+            .filter_map(|component| Process::find(self.0.root(), &name(*component)))
+            .for_each(|process| process.kill());
+        let _ = files::remove_tree(&self.data());
+    }
+
+    async fn start(
+        &self,
+        agent: &Agent,
+        component: Component,
+        context: &commands::Context<'_>,
+        is_ready: impl AsyncFn() -> Result<()>,
+    ) -> Result<Process> {
+        let shelf = agent.programs.shelf.of(context.state.spec.version);
+        let program = shelf.get(Program::of(component).context("it has no program")?, &Log).await?.path;
+        let mut command = marked_command(&program, self.0.root(), &name(component));
+        command.args(
+            commands::arguments(component, context)
+                .iter()
+                .filter(|flag| !NOT_SHARED.iter().any(|own| flag.starts_with(own))),
+        );
+        command.args((component == Component::Etcd).then(|| format!("--data-dir={}", self.data().display())));
+        let log = self.0.log(&name(component));
+        files::remove_tree(&log)?;
+        let process = Process::spawn(command, &log)?;
+        wait::until(START_DEADLINE, async || match is_ready().await {
+            Ok(()) => Ok(Attempt::Done(())),
+            Err(error) if process.is_alive() => Ok(Attempt::NotYet(error.to_string())),
+            Err(_) => bail!("{}", logs::last_words(&log, 0).unwrap_or_default()),
+        })
+        .await
+        .with_context(|| format!("{component} does not start on a copy of the data"))?;
+        Ok(process)
+    }
+}
+
+impl Drop for Scratch<'_> {
+    fn drop(&mut self) {
+        self.clear();
+    }
+}
+
+fn name(component: Component) -> String {
+    format!("trial-{component}")
+}
+
+pub(super) async fn run(conductor: &Conductor<'_>, link: &Link, to: &ClusterSpec) -> Result<()> {
+    let (agent, scratch) = (conductor.agent, Scratch(&conductor.agent.layout));
+    scratch.clear();
+    let free = facts::free_ports(3, link.snapshot.state.generation)?
+        .iter()
+        .map(|free| Ok(free.local_addr()?.port()))
+        .collect::<Result<Vec<_>>>()?;
+    let ports = Ports { api: free[0], etcd_client: free[1], etcd_peer: free[2], ..agent.host().ports };
+    let host = Host { address: loopback(0).ip(), ports, ..agent.host().clone() };
+    let state = ClusterState { spec: to.clone(), changes: Default::default(), ..link.snapshot.state.clone() };
+    let context = commands::Context {
+        layout: &agent.layout,
+        state: &state,
+        host: &host,
+        etcd: &EtcdStart::Found(vec![host.clone()]),
+    };
+    let (copy, older) =
+        (Client::new(host.etcd_client(), &agent.etcd_credentials()?), conductor.api.rerouted(&host.api().into())?);
+
+    conductor.say("copying the data".into());
+    let etcd = scratch
+        .start(agent, Component::Etcd, &context, async || Ok(copy.read_prefix("/barque/").await.map(drop)?))
+        .await?;
+    let mut page = link.store.etcd().read_page("/registry/", None).await?;
+    while !page.is_empty() {
+        let kept = page.iter().filter(|entry| !entry.key.starts_with("/registry/events/"));
+        futures_util::future::try_join_all(kept.map(|entry| copy.put(&entry.key, entry.value.clone()))).await?;
+        page = link.store.etcd().read_page("/registry/", page.last()).await?;
+    }
+    conductor.say(format!("asking an API server of {} to list everything", to.version));
+    let server = scratch
+        .start(agent, Component::ApiServer, &context, async || Ok(older.get("/readyz").await.map(drop)?))
+        .await?;
+    let unreadable = unreadable(conductor.api, &older).await;
+    for mut process in [server, etcd] {
+        process.stop(Duration::ZERO).await;
+        process.exit_status();
+    }
+    match unreadable? {
+        kinds if kinds.is_empty() => Ok(()),
+        kinds => bail!(
+            "Kubernetes {} cannot read these, which the cluster holds: {}. Delete them first",
+            to.version,
+            barque_core::list(kinds)
+        ),
+    }
+}
+
+/// The name of each built-in kind that can be listed, and its collection.
+async fn kinds(api: &Api) -> Result<std::collections::BTreeMap<String, String>> {
+    let mut kinds = std::collections::BTreeMap::new();
+    for service in api.list(BUILT_IN).await? {
+        let (group, version) = (
+            service["spec"]["group"].as_str().unwrap_or_default(),
+            service["spec"]["version"].as_str().unwrap_or_default(),
+        );
+        let root = if group.is_empty() { format!("/api/{version}") } else { format!("/apis/{group}/{version}") };
+        let listed = api.get(&root).await?.unwrap_or_default();
+        let is_stored = |kind: &&Value| kind.get("storageVersionHash").is_some() && kind["name"] != "events";
+        for name in items(&listed["resources"]).filter(is_stored).filter_map(|kind| kind["name"].as_str()) {
+            kinds.insert(format!("{name}.{group}").trim_end_matches('.').to_owned(), format!("{root}/{name}"));
+        }
+    }
+    Ok(kinds)
+}
+
+async fn unreadable(live: &Api, older: &Api) -> Result<Vec<String>> {
+    let (known, mut found) = (kinds(older).await?, Vec::new());
+    for (kind, collection) in kinds(live).await? {
+        match known.get(&kind) {
+            Some(collection) => found
+                .extend(older.collect(collection, |_| None::<()>).await.err().map(|error| format!("{kind} ({error})"))),
+            None if live.list(&format!("{collection}?limit=1")).await?.is_empty() => {}
+            None => found.push(kind),
+        }
+    }
+    Ok(found)
+}

@@ -1,0 +1,68 @@
+//! Reconfiguration.
+
+use barque_lab::{Host, until};
+
+use super::Cluster;
+use crate::support::*;
+
+const AUDIT: &str = "version: 1.33.4, files: {audit: audit.yaml}, apiServer: {extraArgs: {audit-policy-file: {file: audit}, audit-log-path: /var/log/audit.log}}";
+
+fn pids_except(host: &Host, component: &str) -> String {
+    host.sh(&format!(
+        "pgrep -af '^[^ ]*/(etcd|containerd|kube[a-z-]+|barque proxy) --' | cut -d' ' -f1,2 | grep -v '/{component}$'"
+    ))
+    .ok()
+}
+
+fn apply_file(host: &Host, spec: &str) -> String {
+    format!("barque apply {} --timeout 100s", config(host, "", spec))
+}
+
+pub fn are_applied(cluster: &Cluster) {
+    let masters @ [m1, ..] = cluster.masters;
+    m1.write("/root/audit.yaml", "{apiVersion: audit.k8s.io/v1, kind: Policy, rules: [{level: Metadata, resources: [{resources: [namespaces]}]}]}");
+    let plan = m1.sh(&format!("{} --dry-run", apply_file(m1, AUDIT))).ok();
+    assert!(
+        plan.contains("apiServer.extraArgs.audit-log-path: (not set) -> \"/var/log/audit.log\"")
+            && plan.contains("1. restart the API servers"),
+        "{plan}"
+    );
+    m1.sh(&apply_file(m1, "network: {dnsDomain: other.example}")).fails(2, &["spec.network.dnsDomain cannot change"]);
+
+    let others = cluster.nodes().map(|node| pids_except(node, "kube-apiserver"));
+    cluster.seamless("apply gives every API server an audit policy", || m1.sh(&apply_file(m1, AUDIT)).ok());
+    assert_eq!(cluster.nodes().map(|node| pids_except(node, "kube-apiserver")), others);
+    for master in masters {
+        assert_eq!(master.read(&format!("{DATA}/config/files/audit")), m1.read("/root/audit.yaml"));
+        assert!(master.read("/var/log/audit.log").contains("/api/v1/namespaces"));
+    }
+    assert_eq!(m1.sh(&format!("{} -o json", apply_file(m1, AUDIT))).json()["changed"], false);
+    assert_eq!(m1.sh("barque config show | barque apply -f - -o json").json()["changed"], false);
+
+    let others = cluster.nodes().map(|node| pids_except(node, "kubelet"));
+    cluster.seamless("an edit of the record reaches every kubelet", || {
+        kubectl(m1, r#"patch clusters.barque.dev barque --type merge -p '{"spec": {"kubelet": {"maxPods": 42}}}'"#);
+        until("status shows each node's step", || {
+            m1.sh("barque status | grep -A 8 'Under way is the change of settings' | grep '^    w1: '").result()
+        });
+        await_output(m1, "barque kubectl get nodes -o jsonpath='{.items[*].status.capacity.pods}'", "42 42 42 42");
+        await_output(m1, "barque status -o json | jq .change", "null");
+    });
+    assert_eq!(cluster.nodes().map(|node| pids_except(node, "kubelet")), others);
+}
+
+pub fn are_rolled_back(cluster: &Cluster) {
+    let masters @ [m1, ..] = cluster.masters;
+    let (before, settings) = (masters.map(pids), m1.sh("barque config show").ok());
+    cluster.seamless("a flag that stops the API server is rolled back on the first master", || {
+        m1.sh("barque config show -o json | jq '.spec.apiServer.extraArgs += [{name: \"nonesuch\", value: \"1\"}]' | barque apply -f - --timeout 100s")
+            .fails(1, &["kube-apiserver fails", "unknown flag: --nonesuch", "back on its earlier settings"]);
+    });
+    assert_eq!(masters.iter().zip(&before).filter(|(master, before)| pids(master) != **before).count(), 1);
+    assert_eq!(m1.sh("barque config show").ok(), settings);
+    await_output(
+        m1,
+        "barque kubectl get clusters.barque.dev barque -o json | jq '.spec | tostring | contains(\"nonesuch\")'",
+        "false",
+    );
+}

@@ -1,0 +1,130 @@
+//! Other releases of Kubernetes and of barque, and reboots.
+
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use barque_lab::{Host, step, until};
+use serde_json::json;
+
+use super::Cluster;
+use crate::support::*;
+
+/// The minor version of each Kubernetes program that runs on the host, and whether it is an API server.
+fn minors(host: &Host) -> Vec<(u8, bool)> {
+    let lines = host.sh("pgrep -af '^/opt/kit/bin/[^ ]*kube[a-z-]+ --' | grep -v -e --version -e --bind-address=127.0.0.1.*reconciler | cut -d' ' -f2 || true").ok();
+    lines.lines().map(|path| (if path.contains("v1.33") { 33 } else { 34 }, path.ends_with("apiserver"))).collect()
+}
+
+/// Watches that nothing is newer than an API server. Looking before and after rules out a change in between.
+fn within_the_skew_policy<T>(cluster: &Cluster, work: impl FnOnce() -> T) -> T {
+    struct Stop<'a>(&'a AtomicBool);
+    impl Drop for Stop<'_> {
+        fn drop(&mut self) {
+            self.0.store(true, Ordering::Relaxed);
+        }
+    }
+    let is_over = AtomicBool::new(false);
+    let is_broken = || {
+        let all: Vec<(u8, bool)> = cluster.nodes().into_iter().flat_map(minors).collect();
+        all.contains(&(33, true)) && all.contains(&(34, false))
+    };
+    std::thread::scope(|scope| {
+        let _stop = Stop(&is_over);
+        scope.spawn(|| {
+            while !is_over.load(Ordering::Relaxed) {
+                assert!(!(is_broken() && is_broken()), "a component is newer than an API server");
+                std::thread::sleep(std::time::Duration::from_secs(1));
+            }
+        });
+        work()
+    })
+}
+
+fn assert_runs(cluster: &Cluster, version: &str) {
+    let m1 = cluster.masters[0];
+    let nodes = "barque kubectl get nodes -o jsonpath='{.items[*].status.nodeInfo.kubeletVersion}{.items[*].spec.unschedulable}'";
+    await_output(m1, nodes, &[version; 4].join(" "));
+    for master in cluster.masters {
+        assert!(kubectl(m1, &format!("--server https://{} get --raw /version", api_of(master))).contains(version));
+    }
+    kubectl(m1, "rollout status deployment/caller --timeout 120s");
+    kubectl(m1, "-n kube-system get configmap coredns -o yaml | grep corp.example:53");
+}
+
+pub fn go_up(cluster: &Cluster) {
+    let masters @ [m1, ..] = cluster.masters;
+    kubectl(
+        m1,
+        r#"-n kube-system create configmap kube-dns --from-literal 'stubDomains={"corp.example": ["10.77.0.53"]}'"#,
+    );
+    m1.sh("barque upgrade 1.35.0").fails(2, &["cannot skip a minor version"]);
+    m1.sh("barque upgrade 1.34.99 --timeout 100s").fails(1, &["cannot get kube", "back on its earlier settings"]);
+    assert!(m1.sh("barque upgrade 1.34.3 --dry-run").ok().contains("2. take a backup"));
+
+    let program = "/opt/kit/bin/v1.34.3/kube-apiserver";
+    for master in masters {
+        master.write("/tmp/broken", "#!/bin/sh\n[ \"$1\" != --version ] || exec echo Kubernetes v1.34.3\necho 'Error: this build is broken'; exit 1\n");
+        master.sh(&format!("chmod +x /tmp/broken; mount --bind /tmp/broken {program}")).ok();
+    }
+    let before = masters.map(pids);
+    let outcome = cluster.seamless("a new binary that exits at once stops at the first master", || {
+        m1.sh("barque upgrade 1.34.3 --timeout 100s")
+    });
+    masters.iter().for_each(|master| drop(master.sh(&format!("umount {program}")).ok()));
+    outcome.fails(1, &["this build is broken", "back on its earlier settings"]);
+    assert_eq!(masters.iter().zip(&before).filter(|(master, before)| pids(master) != **before).count(), 1);
+
+    cluster.seamless("upgrade to 1.34.3, with the command and an agent killed at each step", || {
+        within_the_skew_policy(cluster, || cluster.with_kills("barque upgrade 1.34.3"))
+    });
+    assert_runs(cluster, "v1.34.3");
+    assert!(masters.iter().any(|master| master.sh(&format!("ls {DATA}/backups/*.backup")).result().is_ok()));
+}
+
+pub fn go_down(cluster: &Cluster) {
+    let m1 = cluster.masters[0];
+    step("what the older version cannot read stops a downgrade before anything restarts", || {
+        let before = cluster.nodes().map(pids);
+        apply(
+            m1,
+            &json!({"apiVersion": "resource.k8s.io/v1", "kind": "DeviceClass", "metadata": {"name": "new"}, "spec": {}}),
+        );
+        let refused = m1.sh("barque upgrade 1.33.4 --timeout 100s");
+        kubectl(m1, "delete deviceclass new");
+        refused.fails(1, &["cannot read these", "deviceclasses.resource.k8s.io"]);
+        assert_eq!(cluster.nodes().map(pids), before);
+    });
+    cluster.seamless("downgrade to 1.33.4", || {
+        within_the_skew_policy(cluster, || m1.sh("barque upgrade 1.33.4 --timeout 100s").ok())
+    });
+    assert_runs(cluster, "v1.33.4");
+}
+
+pub fn maintenance_takes_the_turn(cluster: &Cluster) {
+    let [m1, m2, m3] = cluster.masters;
+    cluster.seamless("m2 is rebooted, and m3 may not follow meanwhile", || {
+        m2.sh("barque node maintenance begin m2 --timeout 100s").ok();
+        assert_eq!(kubectl(m1, "get pods -A --field-selector spec.nodeName=m2 -o name"), "");
+        m3.sh("barque node maintenance begin m3 --timeout 2s")
+            .fails(1, &["m3 must not go down", "m2: it is in maintenance"]);
+        let calls = m2.read(&format!("{}/log", super::CALLS));
+        m2.power_off();
+        boot(m2);
+        assert_eq!(m2.read(&format!("{}/log", super::CALLS)), calls);
+        m2.sh("barque node maintenance end m2 --timeout 100s").ok();
+    });
+    assert_eq!(kubectl(m1, "get nodes -o jsonpath='{.items[*].spec.unschedulable}'"), "");
+}
+
+pub fn a_new_barque_restarts_nothing(cluster: &Cluster) {
+    let before = cluster.nodes().map(pids);
+    cluster.seamless("every agent is replaced by another binary", || {
+        for node in cluster.nodes() {
+            node.sh("cp /usr/local/bin/barque /root/barque; echo newer >>/root/barque").ok();
+            kill(node, "barque agent");
+            node.sh("/root/barque agent --detach").ok();
+            until("it is healthy", || node.sh("barque status -o json | jq -e .healthy").result());
+        }
+        cluster.await_rest();
+    });
+    assert_eq!(cluster.nodes().map(pids), before);
+}

@@ -1,0 +1,30 @@
+//! Static users' tokens and their hashes.
+
+use std::num::NonZeroU32;
+
+use aws_lc_rs::pbkdf2;
+use barque_core::secret::Secret;
+use barque_core::users::{Salt, TokenHash};
+
+use crate::random;
+
+const ROUNDS: NonZeroU32 = NonZeroU32::new(600_000).unwrap();
+/// Lets a scanner for leaked secrets know the token, and spares a wrong one the slow hash.
+pub const TOKEN_PREFIX: &str = "barque_";
+
+pub fn new_token() -> Secret {
+    format!("{TOKEN_PREFIX}{}", hex::encode(*random::bytes::<24>())).into()
+}
+
+pub fn new_salt() -> Salt {
+    Salt(*random::bytes())
+}
+
+/// With a salt this takes about a tenth of a second.
+pub fn hash(token: &Secret, salt: Option<Salt>) -> TokenHash {
+    let mut digest = crate::sha256(token.expose().as_bytes());
+    if let Some(salt) = salt {
+        pbkdf2::derive(pbkdf2::PBKDF2_HMAC_SHA256, ROUNDS, &salt.0, token.expose().as_bytes(), &mut digest);
+    }
+    TokenHash { salt, digest }
+}

@@ -1,0 +1,45 @@
+//! The one mechanism behind renewal, rotation, reconfiguration and upgrade.
+//!
+//! A change is a list of stages. [`turn::step`] disrupts one master at a time, and needs only
+//! etcd. [`conduct::step`] moves on to the next stage once every node concerned has loaded this
+//! one. Both return one step, which is taken by compare-and-swap, so any master may take it and
+//! any may die between two.
+
+pub mod conduct;
+pub mod dependents;
+mod edit;
+pub mod settings;
+#[cfg(test)]
+mod simulation;
+pub mod turn;
+
+use barque_core::change::{Kind, Stage};
+use barque_core::node::Host;
+use barque_core::report::Report;
+use barque_core::state::Snapshot;
+pub use edit::Edit;
+
+/// For every kind but settings, whose stages follow from what differs.
+pub fn stages(kind: Kind) -> Vec<Stage> {
+    use Stage::*;
+    match kind {
+        Kind::Settings => Vec::new(),
+        Kind::Certificates => vec![Renew],
+        Kind::ServiceAccountKey => vec![TrustNew, UseNew, RefreshTokens, Pause, RestartPods, DropOld],
+        Kind::EncryptionKey => vec![TrustNew, UseNew, RewriteSecrets, DropOld],
+        Kind::Ca => vec![TrustNew, PublishCa, Pause, RestartPods, UseNew, PauseForGuests, DropOld, ForgetOld],
+    }
+}
+
+/// A master that misses a change of etcd's CA could never speak to the others again.
+pub fn may_skip_masters(kind: Kind) -> bool {
+    kind != Kind::Ca
+}
+
+/// The masters that count, with their reports. One that is absent and skipped does not.
+fn counted(snapshot: &Snapshot) -> impl Iterator<Item = (&Host, Option<&Report>)> {
+    let changes = &snapshot.state.changes;
+    let may_skip = changes.current.as_ref().is_some_and(|change| may_skip_masters(change.kind));
+    let masters = snapshot.state.masters.iter().map(|master| (&master.host, snapshot.reports.get(&master.host.id)));
+    masters.filter(move |(host, report)| report.is_some() || !may_skip || !changes.skips(&host.name))
+}

@@ -1,0 +1,155 @@
+//! Every write that a change makes to the state. Those to the keys follow from the stage entered.
+
+use std::collections::BTreeSet;
+
+use barque_core::change::{Change, Course, Failed, Kind, Stage};
+use barque_core::names::Name;
+use barque_core::node::Id;
+use barque_core::state::ClusterState;
+use jiff::Timestamp;
+
+use super::settings;
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Edit {
+    /// With the turn, a master also takes up the settings of the current stage.
+    GiveTurn {
+        to: Id,
+        moves: bool,
+    },
+    ReleaseTurn,
+    Begin(Kind),
+    Advance,
+    /// Going back, to the stage before, in which all these nodes have moved.
+    Retreat(BTreeSet<Name>),
+    /// The node goes back to its old settings at once, and the others follow.
+    Fail {
+        node: Option<Name>,
+        reason: String,
+    },
+    Resume,
+    Select(BTreeSet<Name>),
+    /// The selected nodes take up the settings that the course leads to.
+    Switch,
+    Deselect,
+}
+
+/// Whether this node's settings are not yet those that the course leads to.
+pub(super) fn must_move(change: &Change, node: &Name) -> bool {
+    match change.course {
+        Course::Forward => !change.moved.contains(node),
+        Course::Halted(_) => false,
+        Course::Back(_) => change.moved.contains(node),
+    }
+}
+
+fn switch(change: &mut Change, node: &Name) {
+    if change.course == Course::Forward {
+        change.moved.insert(node.clone());
+    } else {
+        change.moved.remove(node);
+    }
+}
+
+/// Once a whole API server has run on a release, going back is a downgrade, which is the operator's call.
+fn may_go_back_unasked(change: &Change, state: &ClusterState) -> bool {
+    let has_tier_passed = [Stage::ApiServers, Stage::Nodes].into_iter().any(|stage| change.has_passed(stage));
+    change.to.as_ref().is_none_or(|to| to.version == state.spec.version)
+        || (!has_tier_passed && change.moved.is_empty())
+}
+
+fn begin(state: &mut ClusterState, kind: Kind, now: Timestamp) {
+    let changes = &mut state.changes;
+    let to = changes.wanted.clone().filter(|_| kind == Kind::Settings);
+    changes.begun.extend(changes.requests.counts.get(&kind).map(|&count| (kind, count)));
+    changes.count += 1;
+    changes.current = Some(Change {
+        number: changes.count,
+        kind,
+        stages: to.as_ref().map_or_else(|| super::stages(kind), |to| settings::stages(&state.spec, to)),
+        to,
+        at: 0,
+        course: Course::Forward,
+        mark: state.generation + 1,
+        since: now,
+        moved: BTreeSet::new(),
+        moving: BTreeSet::new(),
+        paused_at: None,
+        restarts_pods: false,
+    });
+}
+
+fn end(state: &mut ClusterState, change: Change) {
+    state.changes.wanted.take_if(|wanted| Some(&*wanted) == change.to.as_ref());
+    match change.course {
+        Course::Forward => change.to.into_iter().for_each(|to| state.spec = to),
+        Course::Halted(reason) | Course::Back(reason) => {
+            state.changes.last_failed = Some(Failed { number: change.number, reason })
+        }
+    }
+    state.changes.wanted.take_if(|wanted| *wanted == state.spec);
+}
+
+impl Edit {
+    #[must_use]
+    pub fn apply(&self, state: &ClusterState, now: Timestamp) -> ClusterState {
+        let mut next = state.clone();
+        match self {
+            Self::GiveTurn { to, .. } => {
+                (next.turn, next.changes.turn_since) = (Some(to.clone()), state.generation + 1)
+            }
+            Self::ReleaseTurn => next.turn = None,
+            Self::Begin(kind) => begin(&mut next, *kind, now),
+            _ => {}
+        }
+        let Some(mut change) = next.changes.current.take() else { return next };
+        let is_over = self.apply_to(&mut change, state, now);
+        if matches!(self, Self::Advance | Self::Retreat(_) | Self::Fail { .. } | Self::Resume) {
+            (change.mark, change.since) = (state.generation + 1, now);
+        }
+        if is_over || change.stage().is_none() {
+            end(&mut next, change);
+        } else {
+            next.changes.current = Some(change);
+        }
+        next
+    }
+
+    /// Whether that has undone the whole change.
+    fn apply_to(&self, change: &mut Change, state: &ClusterState, now: Timestamp) -> bool {
+        match self {
+            Self::GiveTurn { to, moves: true } => {
+                state.master(to).into_iter().for_each(|master| switch(change, &master.host.name))
+            }
+            Self::GiveTurn { .. } | Self::ReleaseTurn | Self::Begin(_) => {}
+            Self::Advance => {
+                if change.stage() == Some(Stage::Pause) {
+                    change.restarts_pods = state.changes.requests.consent.is_some_and(|consent| consent.restart_pods);
+                }
+                change.at += 1;
+                change.moved.clear();
+                change.paused_at = change.paused_at.or((change.stage() == Some(Stage::Pause)).then_some(now));
+            }
+            Self::Retreat(moved) => match change.stages[..change.at].last() {
+                Some(Stage::ApiServers | Stage::Controllers | Stage::Nodes) => {
+                    (change.at, change.moved) = (change.at - 1, moved.clone())
+                }
+                _ => return true,
+            },
+            Self::Fail { node, reason } => {
+                change.moved.retain(|moved| Some(moved) != node.as_ref());
+                let is_asked = state.changes.wanted.as_ref() != change.to.as_ref();
+                change.course = match &change.course {
+                    Course::Halted(first) => Course::Back(first.clone()),
+                    _ if is_asked || may_go_back_unasked(change, state) => Course::Back(reason.clone()),
+                    _ => Course::Halted(reason.clone()),
+                };
+            }
+            Self::Resume => change.course = Course::Forward,
+            Self::Select(nodes) => change.moving.clone_from(nodes),
+            Self::Switch => change.moving.clone().iter().for_each(|node| switch(change, node)),
+            Self::Deselect => change.moving.clear(),
+        }
+        false
+    }
+}

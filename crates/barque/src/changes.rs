@@ -1,0 +1,273 @@
+//! Asking the masters for a change through the Cluster record, and following it to its end.
+
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, bail};
+use barque_cluster::api::Api;
+use barque_core::Invalid;
+use barque_core::change::{ChangeStatus, Consent, Course, Kind};
+use barque_core::names::Name;
+use barque_core::report::ClusterStatus;
+use barque_core::state::Phase;
+use barque_plan::{record, status};
+use jiff::SignedDuration;
+use serde_json::{Value, json};
+
+use crate::context::{Context, cluster_record, persist};
+use crate::ui::{self, Waiting};
+
+const POLL: Duration = Duration::from_millis(100);
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "The change")]
+pub struct ChangeOptions {
+    /// Do not wait for this node, which is off; it catches up when it returns
+    #[arg(long, value_name = "NODE", value_delimiter = ',')]
+    pub skip: Vec<Name>,
+    /// Stop following once nothing has moved for this long. The masters carry on
+    #[arg(long, value_name = "TIME", default_value = "15m", value_parser = barque_core::config::duration)]
+    pub timeout: SignedDuration,
+    /// Print the plan, but change nothing
+    #[arg(long)]
+    pub dry_run: bool,
+}
+
+/// The Cluster record, through a connection that is made anew whenever it fails: the CA may be changing.
+pub struct Desk<'a> {
+    context: &'a Context,
+    pub api: Api,
+    /// The generation of the record that this command last wrote or read for an edit.
+    generation: i64,
+}
+
+/// What a command answers when a change waits for consent.
+#[derive(Clone, Copy)]
+pub enum Answer {
+    None,
+    /// Only to the pause or halt that has this mark.
+    Once(u64),
+    Always,
+}
+
+pub enum Ending {
+    Done,
+    Paused(Box<ChangeStatus>),
+}
+
+impl<'a> Desk<'a> {
+    pub async fn open(context: &'a Context) -> Result<Self> {
+        Ok(Self { context, api: context.api().await?, generation: 0 })
+    }
+
+    pub async fn read(&self) -> Result<(Value, ClusterStatus)> {
+        cluster_record(&self.api).await
+    }
+
+    /// Returns whether that changed the record, and the status as it was before.
+    pub async fn edit(
+        &mut self,
+        change: impl Fn(&mut Value, &ClusterStatus) -> Result<()>,
+    ) -> Result<(bool, ClusterStatus)> {
+        let (is_changed, generation, cluster) = persist(async || {
+            let (found, cluster) = self.read().await?;
+            let mut next = found.clone();
+            change(&mut next, &cluster)?;
+            let is_changed = next != found;
+            let written = if is_changed { self.api.replace(&record::path(&cluster.name), &next).await? } else { found };
+            Ok((is_changed, record::version(&written).generation, cluster))
+        })
+        .await?;
+        self.generation = generation;
+        Ok((is_changed, cluster))
+    }
+
+    /// Calls `look` with each status that reflects this command's edits, until it has nothing left to wait for.
+    pub async fn watch(
+        &mut self,
+        patience: Duration,
+        mut look: impl AsyncFnMut(&Api, &Value, &ClusterStatus) -> Result<Option<String>>,
+    ) -> Result<()> {
+        let (mut waiting, mut causes, mut last_news) =
+            (Waiting::new(), std::collections::BTreeSet::new(), Instant::now());
+        loop {
+            let cause = match self.read().await {
+                Ok((_, cluster)) if cluster.observed_generation < self.generation => {
+                    "waiting for a master to accept the request".into()
+                }
+                Ok((_, ClusterStatus { rejected: Some(reason), .. })) => {
+                    bail!(
+                        "the masters reject the Cluster record: {reason}. Mend it with `barque apply -f` or `kubectl edit clusters.barque.dev`"
+                    )
+                }
+                Ok((found, cluster)) => match look(&self.api, &found, &cluster).await {
+                    Ok(None) => return Ok(()),
+                    Ok(Some(cause)) => cause,
+                    Err(error) if error.is::<barque_cluster::api::Error>() => error.to_string(),
+                    Err(error) => return Err(error),
+                },
+                Err(error) => {
+                    self.api = self.context.api().await.unwrap_or_else(|_| self.api.clone());
+                    error.to_string()
+                }
+            };
+            if causes.insert(cause.clone()) {
+                last_news = Instant::now();
+            } else if last_news.elapsed() > patience {
+                bail!(Stalled(format!("nothing has moved for {} s: {cause}", patience.as_secs())));
+            }
+            waiting.on::<()>(cause);
+            tokio::time::sleep((last_news.elapsed() / 20).clamp(POLL, 10 * POLL)).await;
+        }
+    }
+
+    /// For what needs no restart. Returns the masters that are away, which catch up before they serve again.
+    pub async fn await_rendered(&mut self) -> Result<Vec<Name>> {
+        let mut away = Vec::new();
+        self.watch(Duration::from_secs(45), async |_, _, cluster| {
+            away.clear();
+            for master in cluster.masters.iter().filter(|master| master.phase == Phase::Active) {
+                match &master.report {
+                    Some(report) if report.generation >= cluster.state_generation && !status::lags_in_names(master) => {
+                    }
+                    Some(_) => return Ok(Some(format!("waiting for {} to load it", master.name))),
+                    None if crate::commands::certs::served_at(&master.api).await.is_ok() => {
+                        return Ok(Some(format!(
+                            "{} serves without its agent. The change is saved: start that agent",
+                            master.name
+                        )));
+                    }
+                    None => away.push(master.name.clone()),
+                }
+            }
+            Ok(None)
+        })
+        .await?;
+        Ok(away)
+    }
+
+    /// `before` is the status from before the request.
+    pub async fn follow(
+        &mut self,
+        kind: Kind,
+        before: &ClusterStatus,
+        options: &ChangeOptions,
+        answer: Answer,
+    ) -> Result<Ending> {
+        let first = before
+            .change
+            .as_ref()
+            .filter(|change| change.kind == kind)
+            .map_or(before.changes_begun + 1, |change| change.number);
+        let (mut ending, mut announced) = (Ending::Done, String::new());
+        let followed = self.watch(options.timeout.unsigned_abs(), async |api, found, cluster| {
+            let Some(change) =
+                cluster.change.as_ref().filter(|change| change.kind == kind || cluster.queued.contains(&kind))
+            else {
+                return match cluster
+                    .last_failed
+                    .as_ref()
+                    .filter(|failed| kind == Kind::Settings && failed.number >= first)
+                {
+                    _ if cluster.queued.contains(&kind) => Ok(Some("waiting for a master to begin".into())),
+                    Some(failed) => bail!("{}\nEvery node is back on its earlier settings", failed.reason),
+                    None => Ok(None),
+                };
+            };
+            if std::mem::replace(&mut announced, change.step()) != announced && change.kind == kind {
+                ui::say(&sentence(&announced));
+            }
+            let consents = change.kind == kind
+                && match answer {
+                    Answer::None => false,
+                    Answer::Once(mark) => mark == change.outlook.mark,
+                    Answer::Always => change.course == Course::Forward,
+                };
+            let mut requests =
+                json!({"skip": options.skip.iter().map(|node| (node.to_string(), change.number)).collect::<Value>()});
+            match &change.outlook.dependents {
+                Some(_) if consents => {
+                    requests["consent"] =
+                        json!(Consent { mark: change.outlook.mark, restart_pods: matches!(answer, Answer::Always) })
+                }
+                Some(_) if let Some(halt) = status::halt(cluster) => bail!(halt),
+                Some(_) if change.kind != kind => bail!(
+                    "{} is paused, and goes first. Finish it with `barque rotate --continue`; this request is saved",
+                    change.title()
+                ),
+                Some(_) => {
+                    ending = Ending::Paused(Box::new(change.clone()));
+                    return Ok(None);
+                }
+                None => {}
+            }
+            let mut wanted = found["requests"].clone();
+            barque_core::merge(&mut wanted, &requests);
+            if wanted != found["requests"] {
+                api.merge(&record::path(&cluster.name), &json!({"requests": requests})).await?;
+            }
+            let ahead = if change.kind == kind { String::new() } else { format!("{} goes first; ", change.title()) };
+            let waiting_for =
+                Some(change.outlook.waiting_for.as_str()).filter(|text| !text.is_empty()).unwrap_or("working");
+            Ok(Some(format!("{ahead}step {}: {waiting_for}", change.at + 1)))
+        });
+        match followed.await {
+            Err(error) if error.is::<Stalled>() => {
+                bail!(
+                    "{error}\nThe masters carry on by themselves. Run this command again to follow them; --skip NODE goes on without a node that is off"
+                )
+            }
+            outcome => outcome.map(|()| ending),
+        }
+    }
+
+    /// Asks for one more change of this kind, unless one is under way: a rerun then follows that one.
+    pub async fn request(&mut self, kind: Kind) -> Result<ClusterStatus> {
+        let edited = self.edit(|found, cluster| {
+            let count = &mut found["requests"]["counts"][json!(kind).as_str().unwrap_or_default()];
+            let is_asked = count.as_u64().unwrap_or(0) > cluster.begun.get(&kind).copied().unwrap_or(0);
+            if !is_asked && !is_underway(cluster, kind) {
+                *count = (count.as_u64().unwrap_or(0) + 1).into();
+            }
+            Ok(())
+        });
+        Ok(edited.await?.1)
+    }
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct Stalled(String);
+
+pub fn is_underway(cluster: &ClusterStatus, kind: Kind) -> bool {
+    cluster.queued.contains(&kind) || cluster.change.as_ref().is_some_and(|change| change.kind == kind)
+}
+
+pub fn sentence(text: &str) -> String {
+    let mut letters = text.chars();
+    letters.next().into_iter().flat_map(char::to_uppercase).chain(letters).collect()
+}
+
+pub fn numbered(steps: &[impl std::fmt::Display]) -> String {
+    (1..).zip(steps).map(|(number, step)| format!("  {number}. {step}\n")).collect()
+}
+
+/// For changes that restart an API server.
+pub fn announce_outage(cluster: &ClusterStatus) {
+    match cluster.masters.iter().filter(|master| master.phase == Phase::Active).count() {
+        1 => ui::warn("with one master, the API is away for some seconds at each restart. Pods keep running"),
+        2 => ui::warn("with two masters, the API is away for some seconds whenever etcd restarts. Pods keep running"),
+        _ => {}
+    }
+}
+
+impl ChangeOptions {
+    pub fn check(&self, kind: Kind, cluster: &ClusterStatus) -> Result<(), Invalid> {
+        match cluster.masters.iter().find(|master| self.skip.contains(&master.name)) {
+            Some(master) if !barque_plan::change::may_skip_masters(kind) => Err(Invalid(format!(
+                "a master that misses a new CA can never speak to the others again. Bring {0} back, or run `barque node remove {0}`",
+                master.name
+            ))),
+            _ => Ok(()),
+        }
+    }
+}

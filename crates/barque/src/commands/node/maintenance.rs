@@ -1,0 +1,130 @@
+//! `barque node maintenance`.
+
+use std::time::Duration;
+
+use anyhow::{Result, bail};
+use barque_agent::drain::{Purpose, uncordon};
+use barque_cluster::wait::{self, Attempt};
+use barque_core::Invalid;
+use barque_core::names::Name;
+use barque_core::process::Component;
+use barque_core::report::ClusterStatus;
+use barque_plan::nodes::{self, Node};
+use barque_plan::status;
+use jiff::SignedDuration;
+use serde_json::{Value, json};
+
+use crate::changes::Desk;
+use crate::context::{Context, persist};
+use crate::ui;
+
+#[derive(clap::Subcommand)]
+pub enum Command {
+    /// Drain a node for a reboot. A master also takes the turn, so that no other goes down meanwhile
+    Begin(Args),
+    /// Wait until the node is healthy, then give it pods again and hand the turn on
+    End(Args),
+}
+
+#[derive(clap::Args)]
+pub struct Args {
+    name: Name,
+    /// How long to wait for the turn, for pods to move, or for the node to return
+    #[arg(long, value_name = "TIME", default_value = "30m", value_parser = barque_core::config::duration)]
+    timeout: SignedDuration,
+}
+
+async fn ask(desk: &mut Desk<'_>, name: &Name, is_wanted: bool) -> Result<()> {
+    let edited = desk.edit(|record, _| {
+        let mut names: Vec<Value> =
+            nodes::items(&record["requests"]["maintenance"]).filter(|other| *other != name.as_str()).cloned().collect();
+        names.extend(is_wanted.then(|| json!(name)));
+        names.sort_by_key(Value::to_string);
+        record["requests"]["maintenance"] = names.into();
+        Ok(())
+    });
+    edited.await.map(drop)
+}
+
+/// What keeps this master from going down.
+fn obstacle(cluster: &ClusterStatus, name: &Name) -> Option<String> {
+    let (own, others): (Vec<_>, Vec<_>) = cluster.masters.iter().partition(|master| master.name == *name);
+    let unhealthy = others
+        .iter()
+        .find_map(|master| Some(format!("waiting for {}: {}", master.name, status::fault(master, cluster)?)));
+    match (&cluster.turn, own.first().and_then(|master| master.report.as_ref())) {
+        (Some(holder), _) if holder != name => unhealthy.or(Some(format!("waiting for {holder}, which has the turn"))),
+        (None, _) => unhealthy.or(Some("waiting for the turn".into())),
+        (_, Some(report)) if !others.is_empty() && (report.is_running(Component::ApiServer) || report.leads_etcd) => {
+            unhealthy.or(Some(format!("{name} is handing its clients to the other masters")))
+        }
+        _ => None,
+    }
+}
+
+pub async fn run(context: &Context, command: Command) -> Result<()> {
+    let (Command::Begin(Args { name, timeout }) | Command::End(Args { name, timeout })) = &command;
+    let limit = timeout.unsigned_abs();
+    // A script may run this on a master that has only just booted.
+    let patience =
+        if matches!(command, Command::End(_)) { limit.min(Duration::from_secs(60)) } else { Duration::from_secs(5) };
+    let mut desk = wait::until(patience, async || match Desk::open(context).await {
+        Err(error) if !error.is::<Invalid>() => Ok(Attempt::NotYet(error.to_string())),
+        opened => opened.map(Attempt::Done),
+    })
+    .await?;
+    let (_, cluster) = desk.read().await?;
+    let is_master = cluster.masters.iter().any(|master| master.name == *name);
+    if !is_master && persist(async || Ok(desk.api.get(&nodes::path(name.as_str())).await?)).await?.is_none() {
+        bail!(Invalid(format!("the cluster has no node named {name}; `barque status` lists them")));
+    }
+    if matches!(command, Command::End(_)) {
+        end(&mut desk, name, is_master, limit).await?;
+        context.print(&json!({"name": name, "maintenance": false}), &format!("{name} is back in service."));
+        return Ok(());
+    }
+    if is_master && cluster.masters.len() < 3 {
+        ui::warn(
+            "with fewer than three masters, the API is away for as long as this one is. Pods elsewhere keep running",
+        );
+    }
+    if let Err(error) = begin(&mut desk, name, is_master, limit).await {
+        // A request that is left behind would stop an API server when nobody expects it.
+        ask(&mut desk, name, false).await?;
+        persist(async || Ok(uncordon(&desk.api, name, Purpose::Maintenance).await?)).await?;
+        return Err(error.context(format!("{name} must not go down, and stays in service")));
+    }
+    let next = context.command(&format!("node maintenance end {name}"));
+    context
+        .print(&json!({"name": name, "maintenance": true}), &format!("{name} can go down now. Afterwards:\n  {next}"));
+    Ok(())
+}
+
+async fn begin(desk: &mut Desk<'_>, name: &Name, is_master: bool, limit: Duration) -> Result<()> {
+    if is_master {
+        ask(desk, name, true).await?;
+        desk.watch(limit, async |_, _, cluster| Ok(obstacle(cluster, name))).await?;
+    }
+    super::drain::drain(&desk.api, name, limit, Purpose::Maintenance).await
+}
+
+async fn end(desk: &mut Desk<'_>, name: &Name, is_master: bool, limit: Duration) -> Result<()> {
+    if is_master {
+        ask(desk, name, false).await?;
+    }
+    desk.watch(limit, async |api, _, cluster| {
+        let of_master = cluster
+            .masters
+            .iter()
+            .find(|master| master.name == *name)
+            .and_then(|master| status::fault(master, cluster));
+        let of_turn = (cluster.turn.as_ref() == Some(name)).then(|| "proving that it is healthy".to_owned());
+        let node = api.get(&nodes::path(name.as_str())).await?.as_ref().and_then(Node::read);
+        let fault = of_master.or(of_turn).or(node.filter(|node| !node.is_ready).map(|node| node.condition));
+        if fault.is_none() {
+            uncordon(api, name, Purpose::Maintenance).await?;
+        }
+        Ok(fault.map(|fault| format!("waiting for {name}: {fault}")))
+    })
+    .await
+}

@@ -1,0 +1,136 @@
+//! `barque rotate` and `barque certs renew`.
+
+use anyhow::{Result, bail};
+use barque_core::Invalid;
+use barque_core::change::{ChangeStatus, Kind, Stage};
+use serde_json::json;
+
+use crate::changes::{self, Answer, ChangeOptions, Desk, Ending};
+use crate::context::Context;
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Key {
+    /// The cluster's, etcd's and the front proxy's CA
+    Ca,
+    /// The key that signs pods' tokens
+    ServiceAccountKey,
+    /// The key that encrypts Secrets in etcd
+    EncryptionKey,
+}
+
+#[derive(clap::Args)]
+#[command(
+    after_help = "A rotation of the CAs or the service-account key pauses while both keys work, and lists what may\nstill depend on the old one. With --yes it does not pause, and restarts those pods that have an owner.\nIf this command is interrupted the masters carry on, and running it again follows them."
+)]
+pub struct Args {
+    #[arg(required_unless_present = "resume")]
+    key: Option<Key>,
+    /// Finish a rotation that is paused; add --yes to have the listed pods restarted first
+    #[arg(long = "continue")]
+    resume: bool,
+    #[command(flatten)]
+    change: ChangeOptions,
+}
+
+pub async fn run(context: &Context, args: Args) -> Result<()> {
+    let mut desk = Desk::open(context).await?;
+    let (_, cluster) = desk.read().await?;
+    let rotation =
+        cluster.change.as_ref().filter(|change| ![Kind::Settings, Kind::Certificates].contains(&change.kind));
+    let named = args.key.map(|key| match key {
+        Key::Ca => Kind::Ca,
+        Key::ServiceAccountKey => Kind::ServiceAccountKey,
+        Key::EncryptionKey => Kind::EncryptionKey,
+    });
+    let Some(kind) = named
+        .or(rotation.map(|change| change.kind))
+        .filter(|&kind| !args.resume || changes::is_underway(&cluster, kind))
+    else {
+        context.print(
+            &json!({"changed": false, "paused": false}),
+            "No such rotation is under way, so there is nothing to continue.",
+        );
+        return Ok(());
+    };
+    if kind == Kind::Ca && context.local_master()?.is_none() {
+        bail!(Invalid(
+            "a new CA ends this kubeconfig, so the command could not follow the rotation. Run it on a master".into()
+        ));
+    }
+    let is_pause =
+        |change: &&ChangeStatus| matches!(change.stages.get(change.at), Some(Stage::Pause | Stage::PauseForGuests));
+    let answer = match rotation.filter(is_pause) {
+        _ if context.agreed() => Answer::Always,
+        Some(paused) if args.resume => Answer::Once(paused.outlook.mark),
+        _ => Answer::None,
+    };
+    carry_out(context, &mut desk, kind, &args.change, answer, args.resume).await
+}
+
+pub async fn renew(context: &Context, options: ChangeOptions) -> Result<()> {
+    carry_out(context, &mut Desk::open(context).await?, Kind::Certificates, &options, Answer::None, false).await
+}
+
+async fn carry_out(
+    context: &Context,
+    desk: &mut Desk<'_>,
+    kind: Kind,
+    options: &ChangeOptions,
+    answer: Answer,
+    only_follows: bool,
+) -> Result<()> {
+    let (_, mut before) = desk.read().await?;
+    options.check(kind, &before)?;
+    if options.dry_run {
+        let stages = barque_plan::change::stages(kind);
+        let text = format!("For {kind}, barque would:\n{}Nothing was changed.", changes::numbered(&stages));
+        context.print(&json!({"dryRun": true, "kind": kind, "stages": stages}), &text);
+        return Ok(());
+    }
+    if kind != Kind::Certificates {
+        changes::announce_outage(&before);
+    }
+    if !only_follows {
+        before = desk.request(kind).await?;
+    }
+    match desk.follow(kind, &before, options, answer).await? {
+        Ending::Done => context.print(&json!({"kind": kind, "changed": true, "paused": false}), conclusion(kind)),
+        Ending::Paused(change) => context.print(
+            &json!({"kind": kind, "changed": true, "paused": true, "dependents": change.outlook.dependents}),
+            &describe_pause(context, &change),
+        ),
+    }
+    Ok(())
+}
+
+fn conclusion(kind: Kind) -> &'static str {
+    match kind {
+        Kind::Ca => {
+            "The cluster has new CAs, and refuses the old ones. Take a new backup: older ones hold the old keys."
+        }
+        Kind::ServiceAccountKey => "The cluster has a new service-account key, and refuses tokens of the old one.",
+        Kind::EncryptionKey => "Every Secret is stored under a new key, and the old one is gone.",
+        Kind::Certificates | Kind::Settings => "Every node has new certificates, and serves them.",
+    }
+}
+
+fn describe_pause(context: &Context, change: &ChangeStatus) -> String {
+    let known: String =
+        change.outlook.dependents.iter().flatten().map(|dependent| format!("  {dependent}\n")).collect();
+    let unseen = match (change.kind, change.stages.get(change.at)) {
+        (Kind::Ca, Some(Stage::Pause)) => format!(
+            "every kubeconfig and `barque proxy` outside the cluster: give them a new one from `{}` now, which trusts both CAs",
+            context.command("kubeconfig")
+        ),
+        (Kind::Ca, _) => {
+            "those nodes need certificates of the new CA: run `kubeadm reset` and `kubeadm join` on each".into()
+        }
+        _ => "any token that was copied out of the cluster: make a new one now".into(),
+    };
+    format!(
+        "{} is paused, and both keys work. These may still depend on the old one:\n{known}  {unseen}\n\nWhen they are seen to:\n  {}\nOr have barque restart the pods:\n  {}",
+        changes::sentence(&change.title()),
+        context.command("rotate --continue"),
+        context.command("rotate --continue --yes")
+    )
+}

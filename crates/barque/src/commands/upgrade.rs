@@ -1,0 +1,37 @@
+//! `barque upgrade`.
+
+use std::collections::BTreeMap;
+
+use anyhow::Result;
+use barque_core::spec::ClusterSpec;
+use barque_core::version::Version;
+
+use super::apply::settings;
+use crate::changes::{ChangeOptions, Desk};
+use crate::context::Context;
+
+#[derive(clap::Args)]
+#[command(
+    after_help = "It goes up or down by one minor version, or to any patch. For another minor version each node is\ndrained in turn, within its pods' disruption budgets.\nIf this command is interrupted the masters carry on, and running it again follows them."
+)]
+pub struct Args {
+    /// The version of Kubernetes, such as 1.34.3
+    version: Version,
+    #[command(flatten)]
+    change: ChangeOptions,
+}
+
+pub async fn to(desk: &mut Desk<'_>, version: Version, options: &ChangeOptions) -> Result<settings::Outcome> {
+    settings::change(desk, |held| Ok(ClusterSpec { version, ..held.clone() }), &BTreeMap::new(), options).await
+}
+
+pub async fn run(context: &Context, Args { version, change }: Args) -> Result<()> {
+    let outcome = to(&mut Desk::open(context).await?, version, &change).await?;
+    let text = match (change.dry_run, outcome.differences.is_empty()) {
+        (true, false) => outcome.text(),
+        (_, true) => format!("The cluster runs Kubernetes {version}."),
+        (false, false) => format!("The cluster now runs Kubernetes {version}."),
+    };
+    context.print(&outcome.json(), &text);
+    Ok(())
+}

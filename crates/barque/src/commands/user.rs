@@ -1,0 +1,178 @@
+//! `barque user`.
+
+use std::path::PathBuf;
+
+use anyhow::{Result, bail};
+use barque_core::users::{self, User, check_name};
+use barque_core::{Invalid, list};
+use barque_host::files;
+use barque_pki::users::{TOKEN_PREFIX, hash, new_salt, new_token};
+use barque_plan::commands::USERS_FLAG;
+use barque_plan::nodes::items;
+use serde_json::{Value, json};
+
+use crate::changes::Desk;
+use crate::context::Context;
+use crate::ui;
+
+#[derive(clap::Subcommand)]
+pub enum Command {
+    /// Add a user, and print a token once. A user has only the rights that you grant
+    Add {
+        #[arg(value_parser = check_name)]
+        name: String,
+        /// A group of that user; may be repeated
+        #[arg(long = "group", value_name = "NAME", value_delimiter = ',', value_parser = check_name)]
+        groups: Vec<String>,
+    },
+    /// Remove users; their tokens stop working within 15 s
+    Remove {
+        #[arg(required = true, value_name = "NAME")]
+        names: Vec<String>,
+    },
+    /// List the users
+    List,
+    /// Add the users of known_tokens.csv or basic_auth.csv; a password becomes a bearer token
+    Import {
+        #[arg(required = true, value_name = "FILE")]
+        files: Vec<PathBuf>,
+        /// Say who would be added, but change nothing
+        #[arg(long)]
+        dry_run: bool,
+    },
+}
+
+fn users_in(record: &Value) -> Result<Vec<User>, Invalid> {
+    let read: Result<Option<_>, _> = serde_json::from_value(record["users"].clone());
+    read.map(Option::unwrap_or_default).map_err(|error| {
+        Invalid(format!(
+            "the Cluster record's users are invalid ({error}). Mend them with `kubectl edit clusters.barque.dev`"
+        ))
+    })
+}
+
+/// Returns once every running master has the result.
+async fn edit(desk: &mut Desk<'_>, change: impl Fn(&mut Vec<User>) -> Result<()>) -> Result<bool> {
+    let edited = desk.edit(|record, _| {
+        let mut users = users_in(record)?;
+        let before = users.len();
+        change(&mut users)?;
+        users::validate(&users)?;
+        if users.len() > before && items(&record["spec"]["apiServer"]["extraArgs"]).any(|arg| arg["name"] == USERS_FLAG)
+        {
+            bail!(Invalid(format!(
+                "the API servers have your own --{USERS_FLAG}, and can ask only one webhook. Add the user there"
+            )));
+        }
+        record["users"] = json!(users);
+        Ok(())
+    });
+    let (is_changed, _) = edited.await?;
+    desk.await_rendered()
+        .await?
+        .iter()
+        .for_each(|name| ui::say(&format!("{name} is away, and will catch up before it serves again.")));
+    Ok(is_changed)
+}
+
+pub async fn run(context: &Context, command: Command) -> Result<()> {
+    match command {
+        Command::Add { name, groups } => {
+            let token = new_token();
+            let user = User { name, uid: String::new(), groups, hash: hash(&token, None) };
+            let add = |users: &mut Vec<User>| {
+                match users.iter().find(|other| other.name == user.name) {
+                    Some(other) if *other == user => {}
+                    Some(_) => bail!(Invalid(format!(
+                        "there is a user {} already. For a new token, remove the user and add it again",
+                        user.name
+                    ))),
+                    None => users.push(user.clone()),
+                }
+                Ok(())
+            };
+            edit(&mut Desk::open(context).await?, add).await?;
+            ui::say("Only a hash is stored, so this token cannot be shown again:");
+            context.print(&json!({"name": user.name, "groups": user.groups, "token": token}), token.expose());
+        }
+        Command::Remove { names } => {
+            let mut desk = Desk::open(context).await?;
+            let known = users_in(&desk.read().await?.0)?;
+            if let Some(unknown) = names.iter().find(|&name| known.iter().all(|user| user.name != *name)) {
+                bail!("there is no user {unknown:?}; `barque user list` shows those that exist");
+            }
+            let remove = |users: &mut Vec<User>| {
+                users.retain(|user| !names.contains(&user.name));
+                Ok(())
+            };
+            edit(&mut desk, remove).await?;
+            context.print(
+                &json!({"removed": names}),
+                &format!("Removed {}. API servers remember a token for up to 10 s more.", list(&names)),
+            );
+        }
+        Command::List => {
+            let users = users_in(&Desk::open(context).await?.read().await?.0)?;
+            let entries: Vec<Value> =
+                users.iter().map(|user| json!({"name": user.name, "uid": user.uid, "groups": user.groups})).collect();
+            let rows = users
+                .iter()
+                .map(|user| vec![user.name.clone(), user.uid.replace(char::is_control, " "), user.groups.join(",")]);
+            context.print(&json!({"users": entries}), &ui::table(&["USER", "UID", "GROUPS"], rows));
+        }
+        Command::Import { files, dry_run } => import(context, &files, dry_run).await?,
+    }
+    Ok(())
+}
+
+async fn import(context: &Context, paths: &[PathBuf], dry_run: bool) -> Result<()> {
+    let mut classic = Vec::new();
+    for path in paths {
+        let unusable = |reason: String| Invalid(format!("{}: {reason}", path.display()));
+        let bytes = files::read(path)
+            .map_err(|error| Invalid(error.to_string()))?
+            .ok_or_else(|| unusable("there is no such file".into()))?;
+        match users::read_classic(&bytes).map_err(|Invalid(reason)| unusable(reason))? {
+            read if read.is_empty() => bail!(unusable("it holds no user".into())),
+            read => classic.extend(read),
+        }
+    }
+    let entries: Vec<Value> =
+        classic.iter().map(|user| json!({"name": user.name, "uid": user.uid, "groups": user.groups})).collect();
+    let names = list(classic.iter().map(|user| &user.name).collect::<std::collections::BTreeSet<_>>());
+    if dry_run {
+        context.print(
+            &json!({"dryRun": true, "users": entries}),
+            &format!("barque would add {names}. Nothing was changed."),
+        );
+        return Ok(());
+    }
+    let mut desk = Desk::open(context).await?;
+    // One salt for all, so that checking a token costs one slow hash and not one for each user.
+    let salt = users_in(&desk.read().await?.0)?.iter().find_map(|user| user.hash.salt).unwrap_or_else(new_salt);
+    let hashed = |user: users::ClassicUser| {
+        let is_random = user.token.expose().starts_with(TOKEN_PREFIX) || barque_pki::jws::signer(&user.token).is_some();
+        User {
+            hash: hash(&user.token, (!is_random).then_some(salt)),
+            name: user.name,
+            uid: user.uid,
+            groups: user.groups,
+        }
+    };
+    let imported: Vec<User> = classic.into_iter().map(hashed).collect();
+    let add = |users: &mut Vec<User>| {
+        for user in &imported {
+            match users.iter_mut().find(|other| (&other.name, other.hash) == (&user.name, user.hash)) {
+                Some(same) => same.clone_from(user),
+                None => users.push(user.clone()),
+            }
+        }
+        Ok(())
+    };
+    let is_changed = edit(&mut desk, add).await?;
+    let text = format!(
+        "Every master knows {names}. A password is now a bearer token: put it under `token:` in the kubeconfig."
+    );
+    context.print(&json!({"changed": is_changed, "users": entries}), &text);
+    Ok(())
+}

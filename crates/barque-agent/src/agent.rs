@@ -20,7 +20,10 @@ use tokio::sync::watch::Sender;
 use crate::base::Base;
 use crate::records::Records;
 use crate::render::Renderer;
-use crate::{control, front_door, health, knock, link, membership, node, progress, runtime, turn};
+use crate::{
+    backups, control, epoch, front_door, health, knock, link, membership, monitoring, node, progress, repair, runtime,
+    turn,
+};
 
 #[derive(Clone, PartialEq)]
 pub(crate) struct Keys {
@@ -40,6 +43,8 @@ pub(crate) struct Joining {
     /// etcd's members, once this host is among them.
     pub admitted: Option<Vec<Host>>,
     pub failure: Option<String>,
+    /// An active master that has left etcd, to be seeded again.
+    pub is_unlisted: bool,
 }
 
 /// Each channel has one writer, named beside it.
@@ -51,12 +56,14 @@ pub(crate) struct Agent {
     pub keys: Sender<Keys>,
     /// The link loop. An error says why etcd cannot be read.
     pub link: Sender<Result<Link, String>>,
-    /// The membership loop.
+    /// The membership loop, and once it has joined, the loop that mends its etcd member.
     pub joining: Sender<Joining>,
     /// The front door. Why the Cluster record is rejected, while it is.
     pub rejection: Sender<Option<String>>,
     /// The node loop. Whether etcd's leadership is to go to another master.
     pub hands_over: Sender<bool>,
+    /// Whichever loop meets a later epoch. Missing until the other masters have been asked once.
+    pub is_superseded: Sender<Option<bool>>,
 }
 
 impl Deref for Agent {
@@ -86,6 +93,7 @@ impl Agent {
     pub fn standing(&self) -> Standing {
         let (copy, joining) = (self.copy.borrow(), self.joining.borrow());
         match (&joining.failure, copy.has_joined) {
+_ if copy.state.is_superseded => Standing::Halted("the cluster was restored or recovered without this master, which has stopped for good. Run `barque reset` here, then `barque join`".into()),
             (_, true) if copy.state.master(&self.host().id).is_some() => Standing::Member,
             (_, true) => Standing::Halted(
                 "this master was removed from the cluster. Run `barque reset` here before using the host again".into(),
@@ -113,7 +121,9 @@ impl Agent {
     }
 }
 
-pub(crate) async fn run(records: Records, listener: UnixListener) -> Result<()> {
+/// Returns if the host has moved, and the agent must start afresh.
+pub(crate) async fn run(records: Records, listener: &UnixListener) -> Result<()> {
+    epoch::take_staged_data(&records.layout, &records.copy.state)?;
     let identity = records.identity()?;
     let mut keeper = crate::keeper::Keeper::new(&records.layout);
     let renderer = Renderer::new(&records, &identity, &mut keeper)?;
@@ -131,6 +141,7 @@ pub(crate) async fn run(records: Records, listener: UnixListener) -> Result<()> 
         joining: Sender::new(Joining { progress: "connecting to etcd".into(), ..Joining::default() }),
         rejection: Sender::default(),
         hands_over: Sender::default(),
+        is_superseded: Sender::default(),
         copy: Sender::new(records.copy),
     };
     tokio::select! {
@@ -145,7 +156,15 @@ pub(crate) async fn run(records: Records, listener: UnixListener) -> Result<()> 
             never = membership::run(agent) => never,
     never = turn::run(agent) => never,
     never = turn::hand_over(agent) => never,
-            never = knock::answer(agent) => never,
+            never = epoch::ask(agent) => never,
+        never = epoch::tell(agent) => never,
+        never = repair::watch_disk(agent) => never,
+        never = repair::member::run(agent) => never,
+        never = repair::space::run(agent) => never,
+        () = repair::address::follow(agent, async |host| repair::address::announce(agent, host).await) => {}
+        never = backups::run(agent) => never,
+        never = monitoring::serve(agent, || agent.status(), || Some(agent.keys.borrow().clone())) => never,
+        never = knock::answer(agent) => never,
             never = front_door::run(agent) => never,
             never = control::serve(listener, || agent.status()) => never,
         }

@@ -1,24 +1,48 @@
-//! Taking a backup on this master.
+//! Taking backups on this master, and keeping copies of them elsewhere.
 
-use std::io::Seek;
-use std::path::PathBuf;
+mod schedule;
 
-use anyhow::{Result, ensure};
+use std::fs::File;
+use std::io::{BufReader, Seek};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use barque_artifacts::backup::{self, Bucket, Key, Lock, S3Login};
+use barque_cluster::etcd::Client;
 use barque_cluster::store::Store;
-use barque_core::backup::Manifest;
+use barque_core::backup::{BackupSpec, Label, Manifest, Occasion, Place};
 use barque_core::identity::Identity;
 use barque_core::layout::Layout;
-use barque_host::files;
+use barque_host::{facts, files};
 use barque_plan::files::PRIVATE;
 use jiff::Timestamp;
+pub(crate) use schedule::run;
 use tokio::io::AsyncWriteExt;
 
-/// Writes it to the data folder, where the keys in it are anyway.
-pub async fn take(layout: &Layout, store: &Store, identity: Identity) -> Result<PathBuf> {
-    let (before, revision) = store.read().await?;
-    let mut spool = tokio::fs::File::from_std(files::scratch(&layout.backups())?);
-    store.etcd().snapshot(async |piece| anyhow::Ok(spool.write_all(piece).await?)).await?;
+/// etcd shares the disk, and a backup must not be what fills it.
+const RESERVE: u64 = 512 << 20;
+
+/// One member's database, with etcd's own checksum.
+pub async fn snapshot(etcd: &Client, to: File) -> Result<File> {
+    let mut spool = tokio::fs::File::from_std(to);
+    etcd.snapshot(async |piece| anyhow::Ok(spool.write_all(piece).await?)).await?;
     spool.flush().await?;
+    Ok(spool.into_std().await)
+}
+
+/// Writes it to the data folder, where the keys in it are anyway.
+pub async fn take(layout: &Layout, store: &Store, identity: Identity, occasion: Occasion) -> Result<(Label, PathBuf)> {
+    let (before, revision) = store.read().await?;
+    let (needed, free) =
+        (2 * store.etcd().status().await?.database_bytes + RESERVE, facts::free_bytes(&layout.backups())?);
+    ensure!(
+        free >= needed,
+        "{} has {} MiB free, and a backup needs {} MiB",
+        layout.backups().display(),
+        free >> 20,
+        needed >> 20
+    );
+    let mut database = snapshot(store.etcd(), files::scratch(&layout.backups())?).await?;
     // The same keys before and after are the keys that every Secret in between was written with.
     let digests = [&before.state.identity_digest, &store.snapshot().await?.state.identity_digest];
     ensure!(
@@ -26,14 +50,101 @@ pub async fn take(layout: &Layout, store: &Store, identity: Identity) -> Result<
         "the cluster's keys changed meanwhile; try again"
     );
     let manifest = Manifest { taken: Timestamp::now(), revision, state: before.state, identity };
-    let path =
-        layout.backups().join(format!("{}-{}.backup", manifest.state.name, manifest.taken.strftime("%Y%m%dT%H%M%SZ")));
-    let mut database = spool.into_std().await;
+    let label = Label { cluster: manifest.state.name.clone(), taken: manifest.taken, occasion, is_encrypted: false };
+    let path = layout.backups().join(label.to_string());
     let write = move || {
         let length = database.stream_position()?;
         database.rewind()?;
-        files::write_with(&path, PRIVATE, |file| barque_artifacts::backup::write(file, &manifest, database, length))?;
-        Ok(path)
+        files::write_with(&path, PRIVATE, |file| backup::write(file, &manifest, database, length))?;
+        Ok((label, path))
     };
     tokio::task::spawn_blocking(write).await?
+}
+
+/// The cluster's own way to encrypt copies, if it has one.
+pub fn lock_of(spec: &BackupSpec, identity: &Identity) -> Option<Lock> {
+    let passphrase = spec.passphrase_file.as_ref().and_then(|digest| identity.files.get(digest));
+    passphrase
+        .cloned()
+        .map(Lock::Passphrase)
+        .or_else(|| (!spec.recipients.is_empty()).then(|| Lock::Recipients(spec.recipients.clone())))
+}
+
+pub fn login_of(spec: &BackupSpec, identity: &Identity) -> S3Login {
+    S3Login {
+        endpoint: spec.s3.endpoint.clone(),
+        region: spec.s3.region.clone(),
+        credentials: spec.s3.credentials_file.as_ref().and_then(|digest| identity.files.get(digest)).cloned(),
+        use_instance_metadata: spec.s3.use_instance_metadata,
+    }
+}
+
+/// Puts an encrypted copy of a local backup in `folder`, and returns where it is.
+pub async fn ship(label: &Label, local: &Path, folder: &Place, lock: Lock, login: &S3Login) -> Result<Place> {
+    let target = folder.join(&Label { is_encrypted: true, ..label.clone() }.to_string());
+    let mut plain = File::open(local)?;
+    match target.clone() {
+        Place::Disk(path) => {
+            tokio::task::spawn_blocking(move || {
+                files::write_with(&path, PRIVATE, |file| lock.encrypt(&mut plain, file))
+            })
+            .await??
+        }
+        Place::S3 { bucket, key } => {
+            let (bucket, mut spool) = (Bucket::new(&bucket, login)?, files::scratch(local.parent().unwrap_or(local))?);
+            let encrypt = move || lock.encrypt(&mut plain, &mut spool).and_then(|()| spool.rewind()).map(|()| spool);
+            let spool = tokio::task::spawn_blocking(encrypt).await??;
+            bucket
+                .put(&key, tokio::fs::File::from_std(spool))
+                .await
+                .with_context(|| format!("cannot write {target}"))?;
+        }
+    }
+    Ok(target)
+}
+
+/// With their sizes, oldest first. Other files are passed over.
+pub async fn list(folder: &Place, login: &S3Login) -> Result<Vec<(Label, u64)>> {
+    let named = match folder {
+        Place::Disk(path) => {
+            let describe = |path: PathBuf| Some((path.file_name()?.to_str()?.to_owned(), path.metadata().ok()?.len()));
+            files::list(path)?.into_iter().filter_map(describe).collect()
+        }
+        Place::S3 { bucket, key } => {
+            Bucket::new(bucket, login)?.list(key).await.with_context(|| format!("cannot list {folder}"))?
+        }
+    };
+    let mut found: Vec<(Label, u64)> =
+        named.into_iter().filter_map(|(name, size)| Some((Label::read(&name)?, size))).collect();
+    found.sort_by_key(|(label, _)| label.taken);
+    Ok(found)
+}
+
+/// Reads a whole backup and checks it. Its database goes to `database`, if there is one.
+pub async fn read(source: &Place, login: &S3Login, key: Option<Key>, database: Option<File>) -> Result<Manifest> {
+    let read = async {
+        let file = match source {
+            Place::Disk(path) => File::open(path)?,
+            Place::S3 { bucket, key } => {
+                let mut spool = files::scratch(Path::new("/var/tmp"))?;
+                Bucket::new(bucket, login)?.get(key, tokio::fs::File::from_std(spool.try_clone()?)).await?;
+                spool.rewind().map(|()| spool)?
+            }
+        };
+        let unpack = move || {
+            let plain = Key::open(key.as_ref(), BufReader::new(file))?;
+            let read = match database {
+                Some(mut file) => backup::read(plain, &mut file),
+                None => backup::read(plain, &mut std::io::sink()),
+            };
+            read.context("it is cut off, damaged, or not a backup")
+        };
+        let manifest = tokio::task::spawn_blocking(unpack).await??;
+        ensure!(
+            barque_pki::identity::digest(&manifest.identity) == manifest.state.identity_digest,
+            "its keys are not those of its data"
+        );
+        Ok(manifest)
+    };
+    read.await.with_context(|| format!("cannot use {source}"))
 }

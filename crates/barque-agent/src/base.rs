@@ -12,7 +12,7 @@ use barque_core::identity::KeyedCertificate;
 use barque_core::layout::Layout;
 use barque_core::node::{Host, NodeRecord, loopback};
 use barque_core::process::Component;
-use barque_core::report::Report;
+use barque_core::report::{RepairKind, Report};
 use barque_core::worker::{NodeSettings, Renewed};
 use barque_pki::inspect;
 use tokio::sync::watch::Sender;
@@ -78,7 +78,7 @@ pub(crate) fn update<T: Clone + PartialEq>(channel: &Sender<T>, change: impl FnO
 impl Base {
     pub fn new(layout: Layout, node: NodeRecord, shelf: Shelf, keeper: Keeper, access: Access) -> Result<Self> {
         Ok(Self {
-            program: std::env::current_exe().context("cannot find barque's own path")?,
+            program: own_program()?,
             programs: Programs::new(shelf, Program::of_node(&node, access.settings.network.kube_proxy)),
             report: Sender::new(Report { barque_version: env!("CARGO_PKG_VERSION").into(), ..Report::default() }),
             health: Sender::default(),
@@ -112,6 +112,14 @@ impl Base {
         });
     }
 
+    pub fn repaired(&self, kind: RepairKind, summary: String, set_aside: Option<PathBuf>) {
+        let mut keeper = self.keeper.borrow_mut();
+        keeper.record(kind, summary, set_aside);
+        // The next pass over the files tries again, and reports a failure.
+        let _ = keeper.save_log();
+        update(&self.report, |report| report.repairs = keeper.repairs().to_vec());
+    }
+
     /// Runs `work` as the kubelet, through the balancer, and again whenever the credentials change.
     pub async fn as_kubelet(&self, mut work: impl AsyncFnMut(&Api)) -> ! {
         let mut access = self.access.subscribe();
@@ -131,4 +139,10 @@ impl Base {
             }
         }
     }
+}
+
+/// The kernel marks the path of a binary that has been replaced, and the new one is what is wanted.
+fn own_program() -> Result<PathBuf> {
+    let path = std::env::current_exe().context("cannot find barque's own path")?;
+    Ok(path.to_str().and_then(|text| text.strip_suffix(" (deleted)")).map_or_else(|| path.clone(), PathBuf::from))
 }

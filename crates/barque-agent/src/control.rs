@@ -16,7 +16,7 @@ use tokio::net::UnixListener;
 const TIMEOUT: Duration = Duration::from_secs(5);
 
 /// Each connection gets the status, and is closed.
-pub(crate) async fn serve(listener: UnixListener, status: impl Fn() -> AgentStatus) -> ! {
+pub(crate) async fn serve(listener: &UnixListener, status: impl Fn() -> AgentStatus) -> ! {
     loop {
         match listener.accept().await {
             Ok((mut stream, _)) => {

@@ -35,6 +35,15 @@ const PATIENCE: Duration = Duration::from_secs(20);
 struct Mirrors {
     nodes: Mirror<Node>,
     requests: Mirror<Request>,
+    /// Whether the Cluster record's definition is intact.
+    definition: Mirror<bool>,
+}
+
+/// What one pass leaves for the next.
+#[derive(Default)]
+struct Memory {
+    applied: Vec<Value>,
+    rejected: record::Rejected,
 }
 
 pub(crate) async fn run(agent: &Agent) -> ! {
@@ -69,11 +78,18 @@ async fn session(agent: &Agent, keys: &Keys) -> Result<Infallible> {
             barque_plan::node_settings::CONFIG_MAP
         ),
     ];
+    let definition = format!(
+        "{}?fieldSelector=metadata.name%3D{}",
+        barque_plan::record::DEFINITIONS,
+        barque_plan::record::DEFINITION
+    );
     let watches = collections.iter().map(|collection| Box::pin(api.watch(collection, || wake.notify_one())));
     tokio::select! {
                 (never, ..) = futures_util::future::select_all(watches) => never,
                 never = api.follow(barque_plan::nodes::COLLECTION, Node::read, &mirrors.nodes) => never,
         never = api.follow(approval::COLLECTION, Request::read, &mirrors.requests) => never,
+        never = api.follow(&definition, |found| Some(barque_plan::record::is_intact(found)), &mirrors.definition) => never,
+        never = crate::monitoring::publish_repairs(agent, &api) => never,
         never = conductor::run(agent, &api, &mirrors.nodes) => never,
     never = keep(agent, &api, keys, &wake, &mirrors) => never,
             }
@@ -82,26 +98,36 @@ async fn session(agent: &Agent, keys: &Keys) -> Result<Infallible> {
 async fn keep(agent: &Agent, api: &Api, keys: &Keys, wake: &Notify, mirrors: &Mirrors) -> ! {
     let (mut link, mut nodes, mut requests) =
         (agent.link.subscribe(), mirrors.nodes.subscribe(), mirrors.requests.subscribe());
-    let (mut applied, mut failing_since) = (Vec::new(), None);
+    let (mut memory, mut failing_since, mut definition) = (Memory::default(), None, mirrors.definition.subscribe());
     loop {
-        let outcome = pass(agent, api, keys, mirrors, &mut applied).await;
+        let outcome = pass(agent, api, keys, mirrors, &mut memory).await;
         failing_since = outcome.is_err().then(|| failing_since.unwrap_or_else(Instant::now));
         if failing_since.is_none_or(|since: Instant| since.elapsed() > PATIENCE) {
             agent.note(TOPIC, outcome);
         }
         let retry =
             failing_since.map(|since| (since.elapsed() / 4).clamp(Duration::from_millis(50), Duration::from_secs(5)));
+        let retry = retry.or(memory
+            .rejected
+            .map(|(_, since)| record::REJECTION_LIFETIME.saturating_sub(since.elapsed()).max(Duration::from_secs(1))));
         tokio::select! {
                     () = wake.notified() => {}
                     _ = link.changed() => {}
         _ = nodes.changed() => {}
         _ = requests.changed() => {}
+            _ = definition.changed() => {}
                     () = tokio::time::sleep(retry.unwrap_or_default()), if retry.is_some() => {}
                 }
     }
 }
 
-async fn pass(agent: &Agent, api: &Api, keys: &Keys, mirrors: &Mirrors, applied: &mut Vec<Value>) -> Result<()> {
+async fn pass(
+    agent: &Agent,
+    api: &Api,
+    keys: &Keys,
+    mirrors: &Mirrors,
+    Memory { applied, rejected }: &mut Memory,
+) -> Result<()> {
     let Some(link) = agent.current_link() else { return Ok(()) };
     let (state, identity) = (&link.snapshot.state, &keys.identity);
     // The node loop is about to take the new keys in, which starts this loop afresh.
@@ -117,7 +143,9 @@ async fn pass(agent: &Agent, api: &Api, keys: &Keys, mirrors: &Mirrors, applied:
         *applied = wanted;
         bulletin::keep(agent, api, &link.store).await.context("the nodes' settings")?;
         // Last, because commands take the record as the sign that everything else is there.
-        record::keep(agent, api, &link).await.context("the Cluster record")?;
+        let is_intact = mirrors.definition.borrow().iter().flatten().next().map(|(_, &is_intact)| is_intact);
+        record::keep_definition(agent, api, is_intact).await.context("the Cluster record's definition")?;
+        record::keep(agent, api, &link, rejected).await.context("the Cluster record")?;
         dns::keep(agent, api, state, known_nodes.as_ref()).await.context("DNS")
     };
     let of_nodes = async {
@@ -125,6 +153,7 @@ async fn pass(agent: &Agent, api: &Api, keys: &Keys, mirrors: &Mirrors, applied:
         nodes::decide_requests(api, state, &requests.unwrap_or_default(), known_nodes)
             .await
             .context("a kubelet's certificate")?;
+        nodes::forget_former(api, state, known_nodes).await.context("a former master's Node")?;
         nodes::mark_own(agent, api, known_nodes).await.context("this master's Node")
     };
     let (foundation, of_nodes, tickets) = tokio::join!(foundation, of_nodes, tickets::keep(api, state, identity));

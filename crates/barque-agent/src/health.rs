@@ -17,6 +17,7 @@ use crate::agent::{Agent, Keys};
 use crate::base::{Base, update};
 
 const TIMEOUT: Duration = Duration::from_secs(5);
+pub(crate) const SILENCE: &str = "it does not answer";
 const WHILE_CHANGING: Duration = Duration::from_millis(50);
 const WHILE_STEADY: Duration = Duration::from_secs(2);
 /// How long a change is followed closely before it counts as the new normal.
@@ -52,7 +53,7 @@ pub(crate) async fn for_each_process(base: &Base, component: Component, mut foll
 pub(crate) async fn in_time(check: impl Future<Output = Result<()>>) -> Option<String> {
     tokio::time::timeout(TIMEOUT, check)
         .await
-        .unwrap_or_else(|_| Err(anyhow!("it does not answer")))
+        .unwrap_or_else(|_| Err(anyhow!(SILENCE)))
         .err()
         .map(|error| error.to_string())
 }

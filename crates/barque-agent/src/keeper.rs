@@ -7,7 +7,7 @@ use std::time::Duration;
 use anyhow::Result;
 use barque_core::layout::Layout;
 use barque_core::process::Component;
-use barque_core::report::{Repair, RepairLog};
+use barque_core::report::{Repair, RepairKind, RepairLog};
 use barque_core::secret::Secret;
 use barque_core::stored::Stored;
 use barque_host::files::{self, Entry};
@@ -29,6 +29,8 @@ pub(crate) struct Keeper {
     past: BTreeMap<PathBuf, Option<Secret>>,
     is_new_node: bool,
     repairs: RepairLog,
+    /// Since the agent started.
+    pub counts: BTreeMap<RepairKind, u64>,
 }
 
 /// A record and its spare copy.
@@ -43,6 +45,7 @@ impl Keeper {
         Self {
             layout: layout.clone(),
             past: BTreeMap::new(),
+            counts: BTreeMap::new(),
             is_new_node: !layout.repair_log().exists() && !layout.config_dir().exists(),
             repairs: log.and_then(|bytes| RepairLog::decode(&bytes).ok()).unwrap_or_default(),
         }
@@ -77,10 +80,7 @@ impl Keeper {
         exposures: &mut Vec<Exposure>,
     ) -> Result<()> {
         let outcomes: Vec<Result<()>> = wanted.into_iter().map(|file| self.settle(file, exposures)).collect();
-        let log = self.repairs.encode();
-        if files::read(&self.layout.repair_log()).ok().flatten().as_ref() != Some(&log) {
-            files::write(&self.layout.repair_log(), &log, PRIVATE)?;
-        }
+        self.save_log()?;
         outcomes.into_iter().collect()
     }
 
@@ -117,16 +117,29 @@ impl Keeper {
                     }
                     _ => Some(files::move_aside(&file.path, &self.layout.set_aside())?),
                 };
-                repair =
-                    Some(Repair { time: Timestamp::now(), file: file.path.clone(), found: found.into(), set_aside });
+                repair = Some((format!("{} was found {found} and rewritten", file.path.display()), set_aside));
             }
         }
         files::write(&file.path, file.content.expose().as_bytes(), file.mode)?;
         self.past.insert(file.path.clone(), Some(file.content.clone()));
-        if let Some(repair) = repair {
-            tracing::warn!("{repair}");
-            self.repairs.0.push(repair);
-            self.repairs.0.drain(..self.repairs.0.len().saturating_sub(REPAIRS_KEPT));
+        if let Some((summary, set_aside)) = repair {
+            self.record(RepairKind::File, summary, set_aside);
+        }
+        Ok(())
+    }
+
+    pub fn record(&mut self, kind: RepairKind, summary: String, set_aside: Option<PathBuf>) {
+        let repair = Repair { time: Timestamp::now(), kind, summary, set_aside };
+        tracing::warn!("{repair}");
+        self.repairs.0.push(repair);
+        self.repairs.0.drain(..self.repairs.0.len().saturating_sub(REPAIRS_KEPT));
+        *self.counts.entry(kind).or_default() += 1;
+    }
+
+    pub fn save_log(&self) -> Result<()> {
+        let log = self.repairs.encode();
+        if files::read(&self.layout.repair_log()).ok().flatten().as_ref() != Some(&log) {
+            files::write(&self.layout.repair_log(), &log, PRIVATE)?;
         }
         Ok(())
     }

@@ -28,7 +28,16 @@ const DEADLINE: Duration = Duration::from_secs(15);
 
 /// The joiner's side. It answers with the request's id, so another machine at that address fails too.
 pub async fn ask(store: &Store, host: &Host) -> Result<()> {
-    let (id, knock) = (barque_pki::random::id(), Knock { address: host.address, ports: host.ports.shared().into() });
+    request(store, host, host.ports.shared().into(), true).await
+}
+
+/// For a master at a new address, whose API server may hold its port already.
+pub(crate) async fn ask_those_up(store: &Store, host: &Host) -> Result<()> {
+    request(store, host, vec![host.ports.etcd_peer], false).await
+}
+
+async fn request(store: &Store, host: &Host, ports: Vec<u16>, needs_all: bool) -> Result<()> {
+    let (id, knock) = (barque_pki::random::id(), Knock { address: host.address, ports });
     let greet = async |port: u16| {
         // A host that lacks the address still asks, and hears from the masters that they cannot reach it.
         if let Ok(listener) = TcpListener::bind((host.address, port)).await {
@@ -41,7 +50,7 @@ pub async fn ask(store: &Store, host: &Host) -> Result<()> {
     let ask = async {
         let lease = store.etcd().grant(DEADLINE).await?;
         store.knock(&id, &knock, lease).await?;
-        let answers = answers(store, &id).await;
+        let answers = answers(store, &id, needs_all).await;
         let _ = store.etcd().revoke(lease).await;
         answers
     };
@@ -61,18 +70,18 @@ pub async fn ask(store: &Store, host: &Host) -> Result<()> {
     Ok(())
 }
 
-async fn answers(store: &Store, id: &Id) -> Result<Vec<String>> {
+async fn answers(store: &Store, id: &Id, needs_all: bool) -> Result<Vec<String>> {
     wait::until(DEADLINE, async || {
         let snapshot = match store.snapshot().await {
             Ok(snapshot) => snapshot,
             Err(error) => return Ok(Attempt::NotYet(error.to_string())),
         };
         let down: Vec<_> = membership::down(&snapshot).iter().map(|master| master.name.clone()).collect();
-        if !down.is_empty() {
+        if needs_all && !down.is_empty() {
             return Ok(Attempt::NotYet(membership::Wait::Down(down).to_string()));
         }
         let mut failures = Vec::new();
-        for master in snapshot.state.active() {
+        for master in snapshot.state.active().filter(|master| !down.contains(&master.name)) {
             match snapshot.reports.get(&master.id).and_then(|report| report.knocks.get(id)) {
                 Some(failed) if failed.is_empty() => {}
                 Some(failed) => failures.push(format!("{}: {}", master.name, list(failed))),

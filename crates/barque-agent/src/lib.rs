@@ -5,18 +5,21 @@ pub mod backups;
 mod base;
 pub mod control;
 pub mod drain;
+mod epoch;
 mod front_door;
 mod health;
 mod keeper;
 pub mod knock;
 mod link;
 mod membership;
+mod monitoring;
 mod node;
 mod programs;
 mod progress;
 pub mod proxy;
 pub mod records;
 mod render;
+mod repair;
 mod runtime;
 mod slots;
 mod supervisor;
@@ -31,6 +34,7 @@ use anyhow::{Context, Result, bail};
 use barque_cluster::wait::{self, Attempt};
 use barque_core::layout::Layout;
 use barque_host::{files, socket};
+pub use node::has_etcd_data;
 pub use runtime::resolvers;
 use tokio::signal::unix::{SignalKind, signal};
 pub use worker::credentials::request as request_certificate;
@@ -49,20 +53,24 @@ pub async fn run(layout: &Layout) -> Result<()> {
         }
         lock => lock?,
     };
-    let node = Node::load(layout)?.with_context(|| format!("{} holds no node", layout.root().display()))?;
+    let load = || Node::load(layout)?.with_context(|| format!("{} holds no node", layout.root().display()));
+    let mut node = load()?;
     let listener = socket::listen(&layout.run())?;
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
     tracing::info!("barque {} is the agent of {}", env!("CARGO_PKG_VERSION"), node.record().host.name);
     let work = async {
-        match node {
-            Node::Master(records) => agent::run(*records, listener).await,
-            Node::Worker(records) => worker::run(*records, listener).await,
+        loop {
+            match node {
+                Node::Master(records) => agent::run(*records, &listener).await?,
+                Node::Worker(records) => worker::run(*records, &listener).await?,
+            }
+            node = load()?;
         }
     };
     tokio::select! {
         _ = terminate.recv() => {}
         _ = interrupt.recv() => {}
-        outcome = work => outcome?,
+        outcome = work => return outcome,
     }
     tracing::info!("the agent stops; its components keep running");
     Ok(())

@@ -35,6 +35,10 @@ async fn connect(agent: &Agent) -> Result<Store> {
         own.into_iter().chain(state.active().filter(|other| other.id != host.id).map(Host::etcd_client)).collect();
     let store = Store::connect(&addresses, &credentials).await?;
     if state.is_founding() {
+        // Restored data may carry the alarm of a member that is gone, and then refuses every write.
+        if !state.former.is_empty() && store.etcd().status().await?.is_full() {
+            store.etcd().disarm_no_space().await?;
+        }
         store.found(&state).await?;
     }
     Ok(store)
@@ -43,6 +47,14 @@ async fn connect(agent: &Agent) -> Result<Store> {
 async fn session(agent: &Agent, lease: &mut Option<Lease>) -> Result<Infallible> {
     let store = connect(agent).await?;
     let (mut snapshot, mut watch) = store.snapshot_and_watch().await?;
+    let own = agent.copy.borrow().state.clone();
+    if barque_plan::epoch::supersedes(&snapshot.state, &own) {
+        agent.is_superseded.send_replace(Some(true));
+    }
+    anyhow::ensure!(
+        (&snapshot.state.id, snapshot.state.epoch) == (&own.id, own.epoch),
+        "etcd holds the state of another cluster"
+    );
     tracing::info!("linked to etcd, at generation {}", snapshot.state.generation);
     let mut report = agent.report.subscribe();
     let mut heartbeat = tokio::time::interval(HEARTBEAT);

@@ -65,7 +65,7 @@ async fn edit(store: &Store, snapshot: &Snapshot, edit: &Edit) -> Result<()> {
 }
 
 /// etcd's members as hosts, if `host` is one and all of them are known.
-fn admitted(host: &Host, snapshot: &Snapshot, members: &[EtcdMember]) -> Option<Vec<Host>> {
+pub(crate) fn admitted(host: &Host, snapshot: &Snapshot, members: &[EtcdMember]) -> Option<Vec<Host>> {
     let host_of = |member: &EtcdMember| {
         snapshot.state.masters.iter().map(|master| &master.host).find(|host| member.is(host)).cloned()
     };

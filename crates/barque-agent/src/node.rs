@@ -23,7 +23,7 @@ use crate::base::{Access, brief, update};
 use crate::render::Renderer;
 use crate::slots::Slots;
 
-pub(crate) fn has_etcd_data(layout: &Layout) -> bool {
+pub fn has_etcd_data(layout: &Layout) -> bool {
     // A folder that cannot be listed may well hold data, and must not be founded over.
     files::list(&layout.etcd_data().join("member/wal"))
         .map_or(true, |files| files.iter().any(|file| file.extension().is_some_and(|kind| kind == "wal")))
@@ -44,12 +44,14 @@ pub(crate) async fn run(agent: &Agent, renderer: Renderer) -> ! {
     let slots = Slots::new(agent, Component::OF_MASTER);
     let mut node = NodeLoop { agent, renderer, slots, failure: None, certificate: None, has_brief_leaves: false };
     node.note_derived();
-    let (mut link, mut joining) = (agent.link.subscribe(), agent.joining.subscribe());
+    let (mut link, mut joining, mut epoch) =
+        (agent.link.subscribe(), agent.joining.subscribe(), agent.is_superseded.subscribe());
     loop {
         node.turn();
         tokio::select! {
             _ = link.changed() => {}
             _ = joining.changed() => {}
+            _ = epoch.changed() => {}
             () = node.slots.changed() => {}
         }
     }
@@ -163,7 +165,9 @@ impl NodeLoop<'_> {
         let mut copy = self.agent.copy.borrow().clone();
         // Only the founding copy permits a first start of etcd, so it stays until that has happened.
         let live = live.filter(|_| !copy.state.is_founding() || has_etcd_data(&self.agent.layout));
-        let state = self.without_failed_settings(live.unwrap_or(&copy.state));
+        let is_superseded = *self.agent.is_superseded.borrow();
+        let mut state = self.without_failed_settings(live.unwrap_or(&copy.state));
+        state.is_superseded |= copy.state.is_superseded || is_superseded == Some(true);
         if state != copy.state || self.renderer.has_due_leaf() {
             copy = self.next_copy(&copy, &state)?;
             let identity =
@@ -175,7 +179,7 @@ impl NodeLoop<'_> {
             update(&self.agent.keys, |held| *held = Keys { identity, leaves: self.renderer.leaves().clone() });
             self.note_derived();
         }
-        Ok(live.is_some())
+        Ok(live.is_some() && is_superseded.is_some())
     }
 
     fn next_copy(&self, copy: &StateCopy, state: &ClusterState) -> Result<StateCopy> {
@@ -194,12 +198,13 @@ impl NodeLoop<'_> {
     fn supervise(&mut self, rendered: bool, current: bool) {
         let agent = self.agent;
         let (copy, host, observed) = (agent.copy.borrow(), agent.host(), self.slots.observe());
-        let etcd = supervise::etcd_start(
-            &copy.state,
-            host,
-            has_etcd_data(&agent.layout),
-            agent.joining.borrow().admitted.as_deref(),
-        );
+        let joining = agent.joining.borrow();
+        let etcd = match joining.is_unlisted {
+            true => EtcdStart::NotAdmitted,
+            false => {
+                supervise::etcd_start(&copy.state, host, has_etcd_data(&agent.layout), joining.admitted.as_deref())
+            }
+        };
         let node = supervise::Node {
             phase: copy.state.phase_of(&host.id),
             halted: matches!(agent.standing(), Standing::Halted(_)),

@@ -30,7 +30,7 @@ pub fn saved(path: &Path) -> Option<Backends> {
 }
 
 /// Balances over the servers in `path`, and follows the file. While it is damaged, the last list holds.
-pub async fn serve_file(listener: TcpListener, path: &Path) -> Result<Infallible> {
+pub async fn serve_file(listener: TcpListener, path: &Path, health: Option<&Path>) -> Result<Infallible> {
     let list =
         watch::Sender::new(saved(path).with_context(|| format!("{} holds no list of API servers", path.display()))?);
     let follow = async {
@@ -42,7 +42,7 @@ pub async fn serve_file(listener: TcpListener, path: &Path) -> Result<Infallible
         }
     };
     tokio::select! {
-        outcome = serve(listener, list.subscribe()) => outcome,
+        outcome = serve(listener, list.subscribe(), health) => outcome,
         never = follow => never,
     }
 }
@@ -74,7 +74,7 @@ pub async fn serve_cluster(listener: TcpListener, api: &Api, first: Backends, pa
         }
     };
     tokio::select! {
-        outcome = serve(listener, list.subscribe()) => outcome,
+        outcome = serve(listener, list.subscribe(), None) => outcome,
         never = follow => never,
         never = api.watch(record::COLLECTION, || wake.notify_one()) => never,
         never = api.watch(SLICES, || wake.notify_one()) => never,
@@ -94,7 +94,11 @@ pub async fn servers_of(api: &Api) -> Result<Vec<Endpoint>> {
     Ok(servers)
 }
 
-async fn serve(listener: TcpListener, mut list: watch::Receiver<Backends>) -> Result<Infallible> {
+async fn serve(
+    listener: TcpListener,
+    mut list: watch::Receiver<Backends>,
+    health: Option<&Path>,
+) -> Result<Infallible> {
     let balancer = Arc::new(Balancer::default());
     balancer.set_servers(&list.borrow().servers);
     tokio::spawn(Arc::clone(&balancer).serve(listener));
@@ -104,7 +108,7 @@ async fn serve(listener: TcpListener, mut list: watch::Receiver<Backends>) -> Re
         balancer.set_servers(&backends.servers);
         let tls = Tls::trusting(&backends.ca, None).context("the cluster's CA")?;
         let probes = futures_util::future::join_all(
-            backends.servers.iter().map(|server| follow_health(&balancer, server, &tls)),
+            backends.servers.iter().map(|server| follow_health(&balancer, server, &tls, health)),
         );
         tokio::select! {
             _ = probes, if !backends.servers.is_empty() => {}
@@ -113,8 +117,10 @@ async fn serve(listener: TcpListener, mut list: watch::Receiver<Backends>) -> Re
     }
 }
 
-async fn follow_health(balancer: &Balancer, server: &Endpoint, tls: &Tls) -> ! {
+/// Each change is saved in `file`, for the agent's metrics.
+async fn follow_health(balancer: &Balancer, server: &Endpoint, tls: &Tls, file: Option<&Path>) -> ! {
     let mut connection = None;
+    let mut is_saved = false;
     loop {
         let health = tokio::select! {
             health = timeout(READY_DEADLINE, readiness(&mut connection, server, tls)) => health.unwrap_or(Health::Unready),
@@ -122,6 +128,14 @@ async fn follow_health(balancer: &Balancer, server: &Endpoint, tls: &Tls) -> ! {
         };
         if balancer.set_health(server, health) {
             tracing::info!("{server} is {}", format!("{health:?}").to_lowercase());
+            is_saved = false;
+        }
+        if let Some(file) = file.filter(|_| !is_saved).map(Path::to_owned) {
+            // Off this thread, which carries every connection.
+            let text = serde_json::json!(balancer.readiness()).to_string();
+            is_saved = tokio::task::spawn_blocking(move || files::write(&file, text.as_bytes(), 0o600))
+                .await
+                .is_ok_and(|written| written.is_ok());
         }
         sleep(PROBE_EVERY).await;
     }

@@ -98,7 +98,12 @@ fn stamp(base: &Base, component: Component, access: &Access) -> Secret {
     let credentials = if is_master { access.settings.signer.clone() } else { access.renewed.times.to_string() };
     // A worker's kubelet renews its own certificate, and closes its connections then.
     let brief_leaf = brief(&access.credentials).filter(|_| is_master || component != Component::Kubelet);
-    barque_plan::stamps::of_node(component, &access.settings, &credentials, brief_leaf)
+    barque_plan::stamps::of_node(
+        component,
+        &access.settings,
+        &format!("{credentials} {}", base.host().address),
+        brief_leaf,
+    )
 }
 
 async fn supervise(
@@ -171,7 +176,7 @@ async fn supervise(
 async fn probe(base: &Base, kubelet: &KubeletHost, component: Component) -> ! {
     let runtime = Runtime::at(node_files::runtime_socket(kubelet));
     let answers = async |port: u16, path: &str| {
-        let status = https::plain_status(loopback(port), path).await.ok().context("not listening yet")?;
+        let status = https::plain_get(loopback(port), path).await.ok().context("not listening yet")?.status;
         ensure!(status == 200, "failing its health check");
         Ok(())
     };

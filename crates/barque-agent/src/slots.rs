@@ -110,7 +110,15 @@ impl<'a> Slots<'a> {
             match plan(component) {
                 Action::Keep => {}
                 Action::Stop => slot.stop(),
-                Action::Kill => slot.kill(),
+                Action::Kill => slot.kill("may have loaded keys that are not the cluster's"),
+                Action::Thaw => {
+                    slot.kill("does not answer");
+                    base.repaired(
+                        barque_core::report::RepairKind::Process,
+                        format!("{component} had stopped answering, and was restarted"),
+                        None,
+                    );
+                }
                 Action::Wait(reason) => waiting = Some(reason.to_string()),
                 action @ (Action::Start | Action::Restart) => match Program::of(component).map_or_else(
                     || Ok(base.program.clone()),

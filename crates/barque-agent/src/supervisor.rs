@@ -22,6 +22,8 @@ const STEADY: Duration = Duration::from_millis(1500);
 const OVERDUE: Duration = Duration::from_secs(30);
 /// New settings on which a component is not ready by then have failed.
 const TRIAL: Duration = Duration::from_secs(150);
+/// As long as a kubelet gives kubeadm's API server.
+const FROZEN: Duration = Duration::from_secs(80);
 const STAMP: &str = "BARQUE_STAMP";
 /// No component takes longer than this to read its files.
 const START_UP: Duration = Duration::from_secs(30);
@@ -48,6 +50,7 @@ pub(crate) struct Slot {
     readiness: (bool, Instant),
     /// It has not yet run steadily on the wanted stamp.
     is_on_trial: bool,
+    silent_since: Option<Instant>,
 }
 
 impl Slot {
@@ -67,6 +70,7 @@ impl Slot {
             wanted_stamp: String::new(),
             readiness: (false, Instant::now()),
             is_on_trial: true,
+            silent_since: None,
             process,
             stopping_since: None,
             proven: false,
@@ -99,6 +103,7 @@ impl Slot {
             backing_off: Instant::now() < self.not_before,
             outdated,
             overdue: self.is_unready_for(OVERDUE),
+            frozen: self.silent_since.is_some_and(|since| since.elapsed() > FROZEN),
         }
     }
 
@@ -152,6 +157,8 @@ impl Slot {
     pub fn prove(&mut self, health: Option<&Health>) {
         let is_ready = self.observe(health).ready;
         self.proven |= is_ready;
+        let is_silent = self.own(health).is_some_and(|health| health.fault.as_deref() == Some(crate::health::SILENCE));
+        self.silent_since = is_silent.then(|| self.silent_since.unwrap_or_else(Instant::now));
         if is_ready != self.readiness.0 {
             self.readiness = (is_ready, Instant::now());
         }
@@ -239,9 +246,10 @@ impl Slot {
     }
 
     /// Counts as a crash, so that a fault that comes back is met with backoff.
-    pub fn kill(&mut self) {
+    pub fn kill(&mut self, reason: &str) {
+        self.silent_since = None;
         if let Some(process) = &self.process {
-            tracing::warn!("killing {}, which may have loaded keys that are not the cluster's", self.component);
+            tracing::warn!("killing {}, which {reason}", self.component);
             process.kill();
         }
     }

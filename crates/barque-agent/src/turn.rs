@@ -5,8 +5,9 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use barque_cluster::etcd::Client;
 use barque_core::change::{Course, Stage};
+use barque_core::identity::Identity;
 use barque_core::node::loopback;
-use barque_core::state::Phase;
+use barque_core::state::{ClusterState, Phase};
 use barque_pki::{rotation, seal};
 use barque_plan::change::{Edit, turn};
 use jiff::Timestamp;
@@ -31,10 +32,7 @@ pub(crate) async fn commit(agent: &Agent, link: &Link, edit: &Edit) -> Result<()
             next.changes.token_key = rotation::token_key(&identity)?;
         }
     }
-    let specs =
-        next.changes.current.iter().flat_map(|change| &change.to).chain(&next.changes.wanted).chain([&next.spec]);
-    let in_use: Vec<&String> = specs.flat_map(|spec| spec.files.values()).collect();
-    identity.files.retain(|digest, _| in_use.contains(&digest));
+    drop_unused_files(&mut identity, &next);
     let position =
         next.changes.current.as_ref().and_then(|change| Some(format!("{}: {}", change.kind, change.stage()?)));
     if link.store.replace(&link.snapshot, seal::with_identity(next, &identity)?).await? {
@@ -88,4 +86,10 @@ async fn hand_over_once(agent: &Agent) -> Result<()> {
         update(&agent.report, |report| report.handovers += 1);
     }
     Ok(())
+}
+
+pub(crate) fn drop_unused_files(identity: &mut Identity, state: &ClusterState) {
+    identity
+        .files
+        .retain(|digest, _| state.specs().flat_map(|spec| spec.sealed_files()).any(|(_, used)| used == digest));
 }

@@ -44,8 +44,8 @@ async fn answer(tcp: TcpStream, directory: &Path) -> Option<()> {
         let info = user.map(|user| json!({"username": user.name, "uid": user.uid, "groups": user.groups}));
         json!({"apiVersion": "authentication.k8s.io/v1", "kind": "TokenReview", "status": {"authenticated": user.is_some(), "user": info}})
     };
-    serve::once(serve::secure(tcp, &directory.certificate).await?, "application/json", async |body| {
-        review(&body).await.to_string()
+    serve::once(serve::secure(tcp, &directory.certificate).await?, "application/json", async |_, body| {
+        Ok(review(&body).await.to_string())
     })
     .await;
     Some(())

@@ -21,14 +21,14 @@ use crate::base::{Access, Base, update};
 use crate::keeper::{Keeper, twins};
 use crate::records::{WorkerRecords, worker_shelf};
 use crate::slots::TICK;
-use crate::{control, progress, runtime};
+use crate::{control, monitoring, progress, repair, runtime};
 
 const RETRY: Duration = Duration::from_secs(2);
 /// Settings saved this recently can be started on without asking the masters.
 const FRESH: Duration = Duration::from_secs(20);
 const PATIENCE_FOR_SETTINGS: Duration = Duration::from_secs(5);
 
-pub(crate) async fn run(records: WorkerRecords, listener: UnixListener) -> Result<()> {
+pub(crate) async fn run(records: WorkerRecords, listener: &UnixListener) -> Result<()> {
     let WorkerRecords { layout, node, copy: WorkerCopy { settings, credentials, renewed } } = records;
     let (shelf, keeper) = (worker_shelf(&node, &settings), Keeper::new(&layout));
     let base = &Base::new(layout, node, shelf, keeper, Access { settings, credentials, renewed, is_member: true })?;
@@ -50,7 +50,8 @@ pub(crate) async fn run(records: WorkerRecords, listener: UnixListener) -> Resul
         tokio::select! {
                     never = follow_settings(base, api), if !base.access.borrow().settings.is_foreign => never,
                     never = publish_report(base, api) => never,
-        never = credentials::renew(base, api) => never,
+        never = monitoring::publish_repairs(base, api) => never,
+            never = credentials::renew(base, api) => never,
                 }
     };
     tokio::select! {
@@ -60,7 +61,10 @@ pub(crate) async fn run(records: WorkerRecords, listener: UnixListener) -> Resul
             never = base.programs.run() => never,
     never = progress::run(base) => never,
             never = base.as_kubelet(talk) => never,
-            never = control::serve(listener, status) => never,
+            never = repair::watch_disk(base) => never,
+        never = monitoring::serve(base, status, || None) => never,
+        () = repair::address::follow(base, async |_| Ok(())) => Ok(()),
+        never = control::serve(listener, status) => never,
         }
 }
 
@@ -92,7 +96,8 @@ async fn keep_files(base: &Base) -> ! {
         was_missing = found.is_none();
         found.into_iter().for_each(|found| update(&base.access, |access| access.credentials = found));
         base.note("certificate", credentials::check_expiry(base));
-        base.note("files", restored.and(base.keeper.borrow_mut().pass(&wanted, &mut Vec::new())));
+        let kept = base.keeper.borrow_mut().pass(&wanted, &mut Vec::new());
+        base.note("files", restored.and(kept));
         if tokio::time::timeout(TICK, access.changed()).await.is_ok() {
             wanted = own_files(base);
         }

@@ -10,6 +10,12 @@ use barque_core::backup::Manifest;
 use barque_core::stored::Stored;
 use zeroize::Zeroizing;
 
+mod encryption;
+mod s3;
+
+pub use encryption::{Key, Lock};
+pub use s3::{Bucket, S3Login};
+
 const MANIFEST: &str = "backup.json";
 const DATABASE: &str = "etcd.db";
 const LARGEST_MANIFEST: u64 = 4 << 20;

@@ -90,6 +90,7 @@ impl fmt::Display for Arch {
 #[serde(rename_all = "kebab-case")]
 pub enum Program {
     Etcd,
+    Etcdutl,
     KubeApiserver,
     KubeControllerManager,
     KubeScheduler,
@@ -144,6 +145,7 @@ impl Program {
     pub fn name(self) -> &'static str {
         match self {
             Self::Etcd => "etcd",
+            Self::Etcdutl => "etcdutl",
             Self::KubeApiserver => "kube-apiserver",
             Self::KubeControllerManager => "kube-controller-manager",
             Self::KubeScheduler => "kube-scheduler",
@@ -170,7 +172,11 @@ impl Program {
     }
 
     pub(crate) fn version_arguments(self) -> &'static [&'static str] {
-        if self == Self::Kubectl { &["version", "--client"] } else { &["--version"] }
+        match self {
+            Self::Kubectl => &["version", "--client"],
+            Self::Etcdutl => &["version"],
+            _ => &["--version"],
+        }
     }
 }
 
@@ -200,7 +206,7 @@ impl Wanted {
     /// Why this version of a program will not do, if it will not.
     pub(crate) fn objection(&self, program: Program, version: Version) -> Option<String> {
         let needed = match (program, self.etcd) {
-            (Program::Etcd, EtcdWanted::SeriesOf(other)) if version.series() != other.series() => {
+            (Program::Etcd | Program::Etcdutl, EtcdWanted::SeriesOf(other)) if version.series() != other.series() => {
                 format!("the cluster runs {}.{}", other.major, other.minor)
             }
             (Program::Etcd, _) if version.series() < (3, 4) => "Kubernetes needs a newer one".into(),
@@ -208,7 +214,7 @@ impl Wanted {
                 "is taken only with --allow-old-etcd".into()
             }
             (Program::Kubectl, _) if version.minor.abs_diff(self.kubernetes.minor) <= 1 => return None,
-            (Program::Etcd, _) => return None,
+            (Program::Etcd | Program::Etcdutl, _) => return None,
             _ if !program.is_versioned() => return None,
             _ if version != self.kubernetes => format!("{} is wanted", self.kubernetes),
             _ => return None,
@@ -262,7 +268,7 @@ fn official(mirror: Option<&str>, program: Program, wanted: &Wanted, arch: Arch)
         programs.iter().map(|&program| (program, format!("{folder}{program}"))).collect()
     };
     let (version, name, url, checksum, members);
-    if program == Program::Etcd {
+    if matches!(program, Program::Etcd | Program::Etcdutl) {
         version = match wanted.etcd {
             EtcdWanted::SeriesOf(other) if other.series() != MANIFEST.etcd.series() => other,
             _ => MANIFEST.etcd,
@@ -272,7 +278,7 @@ fn official(mirror: Option<&str>, program: Program, wanted: &Wanted, arch: Arch)
             format!("{}/{name}.tar.gz", release("etcd-io/etcd", version)),
             format!("{}/SHA256SUMS", release("etcd-io/etcd", version)),
         );
-        members = in_folder(&[program], &format!("{name}/"));
+        members = in_folder(&[Program::Etcd, Program::Etcdutl], &format!("{name}/"));
     } else if Program::CONTAINERD.contains(&program) {
         version = MANIFEST.containerd;
         name = format!("containerd-static-{version}-linux-{arch}");

@@ -138,7 +138,7 @@ async fn an_unreachable_source_falls_through_to_the_next() {
 async fn etcd_for_arm64_is_taken_from_its_tarball() {
     let ((mirror, url), cache) = (start().await, tempfile::tempdir().unwrap());
     let mut tar = tar::Builder::new(flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::fast()));
-    for name in ["etcdctl", "etcd"] {
+    for name in ["etcdctl", "etcdutl", "etcd"] {
         let mut header = tar::Header::new_gnu();
         header.set_size(name.len() as u64);
         tar.append_data(&mut header, format!("etcd-v3.5.33-linux-arm64/{name}"), name.as_bytes()).unwrap();

@@ -24,6 +24,8 @@ use crate::grpc;
 /// Beyond an election, and a slow disk's sync.
 const TIMEOUT: Duration = Duration::from_secs(4);
 const PAGE: i64 = 100;
+/// For calls that go through the whole database.
+const UPKEEP_TIMEOUT: Duration = Duration::from_secs(600);
 
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
 #[error("etcd at {address}: {message}")]
@@ -68,8 +70,16 @@ pub struct Status {
     pub member: u64,
     pub leader: Option<u64>,
     pub database_bytes: u64,
+    pub bytes_in_use: u64,
+    pub revision: i64,
     /// Alarms, and the lack of a leader.
     pub errors: Vec<String>,
+}
+
+impl Status {
+    pub fn is_full(&self) -> bool {
+        self.errors.iter().any(|error| error.contains("NOSPACE"))
+    }
 }
 
 #[derive(Clone)]
@@ -169,13 +179,16 @@ impl Client {
 
     /// A linearizable read, with the revision at which it held.
     pub async fn read_prefix(&self, prefix: &str) -> Result<(Vec<Entry>, i64), Error> {
-        self.range(wire::RangeRequest { key: prefix.into(), range_end: prefix_end(prefix), limit: 0 }).await
+        self.range(wire::RangeRequest { key: prefix.into(), range_end: prefix_end(prefix), ..Default::default() }).await
     }
 
     /// The next entries under `prefix` after this one; none at the end. Pages may be of different revisions.
     pub async fn read_page(&self, prefix: &str, after: Option<&Entry>) -> Result<Vec<Entry>, Error> {
         let key = after.map_or_else(|| prefix.into(), |last| format!("{}\0", last.key)).into();
-        Ok(self.range(wire::RangeRequest { key, range_end: prefix_end(prefix), limit: PAGE }).await?.0)
+        Ok(self
+            .range(wire::RangeRequest { key, range_end: prefix_end(prefix), limit: PAGE, serializable: false })
+            .await?
+            .0)
     }
 
     async fn range(&self, request: wire::RangeRequest) -> Result<(Vec<Entry>, i64), Error> {
@@ -282,6 +295,59 @@ impl Client {
         self.command("/etcdserverpb.Cluster/MemberRemove", wire::ById { id }).await
     }
 
+    pub async fn move_member(&self, id: u64, peer_url: String) -> Result<(), Error> {
+        self.command("/etcdserverpb.Cluster/MemberUpdate", wire::MemberUpdateRequest { id, peer_urls: vec![peer_url] })
+            .await
+    }
+
+    /// What this member holds under one key, with or without a quorum.
+    pub async fn peek(&self, key: &str) -> Result<Option<Vec<u8>>, Error> {
+        let request = wire::RangeRequest { key: key.into(), serializable: true, ..Default::default() };
+        let mut response: wire::RangeResponse = self.call("/etcdserverpb.KV/Range", Request::new(request)).await?;
+        Ok(response.kvs.pop().map(|entry| entry.value))
+    }
+
+    async fn upkeep<Q: Message + 'static, A: Message + Default + 'static>(
+        &self,
+        path: &'static str,
+        message: Q,
+    ) -> Result<A, Error> {
+        let call = tokio::time::timeout(UPKEEP_TIMEOUT, grpc::unary(&self.channel, path, Request::new(message)));
+        call.await.map_err(|_| self.error("no answer in time"))?.map_err(|status| self.failure(&status))
+    }
+
+    pub async fn compact(&self, revision: i64) -> Result<(), Error> {
+        match self.upkeep("/etcdserverpb.KV/Compact", wire::UpTo { revision, physical: true }).await {
+            Err(error) if !error.message.contains("has been compacted") => Err(error),
+            Ok(wire::Empty {}) | Err(_) => Ok(()),
+        }
+    }
+
+    pub async fn defragment(&self) -> Result<(), Error> {
+        self.upkeep("/etcdserverpb.Maintenance/Defragment", wire::Empty {}).await.map(|wire::Empty {}| ())
+    }
+
+    /// The revision that this member is compacted to, and the hash of all keys from there to `revision`.
+    pub async fn hash(&self, revision: i64) -> Result<(i64, u32), Error> {
+        let response: wire::HashResponse =
+            self.upkeep("/etcdserverpb.Maintenance/HashKV", wire::UpTo { revision, physical: false }).await?;
+        Ok((response.compact_revision, response.hash))
+    }
+
+    /// Also for members that are gone: an alarm outlives its member.
+    pub async fn disarm_no_space(&self) -> Result<(), Error> {
+        const PATH: &str = "/etcdserverpb.Maintenance/Alarm";
+        let raised: wire::AlarmResponse = self.call(PATH, needing_leader(wire::AlarmRequest::default())).await?;
+        for alarm in raised.alarms {
+            self.command(
+                PATH,
+                wire::AlarmRequest { action: wire::DEACTIVATE, member: alarm.id, alarm: wire::NO_SPACE },
+            )
+            .await?;
+        }
+        Ok(())
+    }
+
     /// Only the leader accepts this.
     pub async fn hand_over_to(&self, id: u64) -> Result<(), Error> {
         self.command("/etcdserverpb.Maintenance/MoveLeader", wire::ById { id }).await
@@ -292,7 +358,9 @@ impl Client {
         let response: wire::StatusResponse =
             self.call("/etcdserverpb.Maintenance/Status", Request::new(wire::Empty {})).await?;
         Ok(Status {
-            member: response.header.unwrap_or_default().member_id,
+            member: response.header.as_ref().map_or(0, |header| header.member_id),
+            revision: response.header.as_ref().map_or(0, |header| header.revision),
+            bytes_in_use: response.db_size_in_use,
             leader: (response.leader != 0).then_some(response.leader),
             database_bytes: response.db_size,
             errors: response.errors,

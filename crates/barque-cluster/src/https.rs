@@ -61,6 +61,12 @@ impl Tls {
         barque_pki::tls::trusting(ca, credentials).map(|config| Self(Arc::new(config)))
     }
 
+    /// For a server on loopback that made its own certificate. It learns nothing that it could use elsewhere.
+    pub fn unverified_as(credentials: &barque_core::identity::KeyedCertificate) -> Result<Self, barque_pki::Error> {
+        barque_pki::tls::client(&barque_pki::tls::Roots::Anyone, Some(credentials), &[])
+            .map(|config| Self(Arc::new(config)))
+    }
+
     pub fn unverified() -> Self {
         Self(Arc::new(barque_pki::tls::unverified()))
     }
@@ -97,6 +103,13 @@ impl Connection {
             .map_err(|error| Error::Connect(error.to_string()))?;
         tcp.set_nodelay(true).map_err(exchange)?;
         Self::over(tcp, server.to_string(), tls).await
+    }
+
+    /// For a server on this host that is not an API server, and so has other names.
+    pub async fn open_local(port: u16, tls: &Tls) -> Result<Self, Error> {
+        let address = barque_core::node::loopback(port);
+        let tcp = TcpStream::connect(address).await.map_err(|error| Error::Connect(error.to_string()))?;
+        Self::handshake(tcp, address.to_string(), tls, address.ip().to_string()).await
     }
 
     /// With the route's credentials, to a server that holds its name or one of the API's own.
@@ -174,14 +187,7 @@ impl Connection {
         }
         let request = request.body(Full::from(body.map(ToString::to_string).unwrap_or_default()));
         self.sender.ready().await.map_err(exchange)?;
-        let (head, body) = self.sender.send_request(request.map_err(exchange)?).await.map_err(exchange)?.into_parts();
-        let body =
-            Limited::new(body, LARGEST_BODY).collect().await.map_err(|error| Error::Exchange(error.to_string()))?;
-        let date = head
-            .headers
-            .get("date")
-            .and_then(|date| jiff::fmt::rfc2822::DateTimeParser::new().parse_timestamp(date).ok());
-        Ok(Reply { status: head.status.as_u16(), date, body: String::from_utf8_lossy(&body.to_bytes()).into_owned() })
+        read_reply(self.sender.send_request(request.map_err(exchange)?).await.map_err(exchange)?).await
     }
 }
 
@@ -190,19 +196,22 @@ pub async fn get(server: &Endpoint, tls: &Tls, path: &str) -> Result<Reply, Erro
     Connection::open(server, tls).await?.get(path).await
 }
 
-/// The status of a plain-HTTP health check, as the kubelet and kube-proxy serve them.
-pub async fn plain_status(address: std::net::SocketAddr, path: &str) -> Result<u16, Error> {
+/// For what the kubelet and kube-proxy serve on loopback.
+pub async fn plain_get(address: std::net::SocketAddr, path: &str) -> Result<Reply, Error> {
     let tcp = TcpStream::connect(address).await.map_err(|error| Error::Connect(error.to_string()))?;
     let (mut sender, connection) = http1::handshake(TokioIo::new(tcp)).await.map_err(exchange)?;
     let request = http::Request::get(path)
         .header("host", address.to_string())
         .header("connection", "close")
         .body(Empty::<Bytes>::new());
-    let (response, _) = tokio::join!(
-        async {
-            sender.send_request(request.map_err(exchange)?).await.map(|response| response.status()).map_err(exchange)
-        },
-        connection
-    );
-    Ok(response?.as_u16())
+    let ask = async { read_reply(sender.send_request(request.map_err(exchange)?).await.map_err(exchange)?).await };
+    tokio::join!(ask, connection).0
+}
+
+async fn read_reply(response: http::Response<hyper::body::Incoming>) -> Result<Reply, Error> {
+    let (head, body) = response.into_parts();
+    let body = Limited::new(body, LARGEST_BODY).collect().await.map_err(|error| Error::Exchange(error.to_string()))?;
+    let date =
+        head.headers.get("date").and_then(|date| jiff::fmt::rfc2822::DateTimeParser::new().parse_timestamp(date).ok());
+    Ok(Reply { status: head.status.as_u16(), date, body: String::from_utf8_lossy(&body.to_bytes()).into_owned() })
 }

@@ -17,15 +17,19 @@ use tokio_rustls::TlsAcceptor;
 const DEADLINE: Duration = Duration::from_secs(10);
 const LARGEST_REQUEST: usize = 64 << 10;
 
-/// `answer` maps the request's body to the answer's.
+/// `answer` maps the request's path and body to the answer's body, or to a status and why.
 pub async fn once(
     stream: impl AsyncRead + AsyncWrite + Unpin,
     content_type: &'static str,
-    answer: impl AsyncFn(Bytes) -> String,
+    answer: impl AsyncFn(&str, Bytes) -> Result<String, (u16, String)>,
 ) {
     let service = hyper::service::service_fn(async |request: http::Request<Incoming>| {
+        let path = request.uri().path().to_owned();
         let body = Limited::new(request.into_body(), LARGEST_REQUEST).collect().await.map(|body| body.to_bytes());
-        let mut response = http::Response::new(Full::<Bytes>::from(answer(body.unwrap_or_default()).await));
+        let (status, text) =
+            answer(&path, body.unwrap_or_default()).await.map_or_else(|refusal| refusal, |text| (200, text));
+        let mut response = http::Response::new(Full::<Bytes>::from(text));
+        *response.status_mut() = status.try_into().unwrap_or_default();
         response.headers_mut().insert("content-type", http::HeaderValue::from_static(content_type));
         Ok::<_, Infallible>(response)
     });

@@ -96,10 +96,21 @@ impl Store {
         Ok((self.etcd.members().await?, self.snapshot().await?))
     }
 
-    /// Stores the first state, unless another founder has.
+    /// Stores the first state of an epoch, unless another founder has.
     pub async fn found(&self, state: &ClusterState) -> Result<(), Error> {
-        self.etcd.swap(STATE, 0, ClusterState { generation: 1, ..state.clone() }.encode()).await?;
+        match self.snapshot().await {
+            Err(Error::Empty) => {
+                _ = self.etcd.swap(STATE, 0, ClusterState { generation: 1, ..state.clone() }.encode()).await?
+            }
+            Ok(restored) if restored.state.epoch < state.epoch => _ = self.replace(&restored, state.clone()).await?,
+            held => drop(held?),
+        }
         Ok(())
+    }
+
+    /// The state that one member holds, with or without a quorum.
+    pub async fn peek(etcd: &Client) -> Result<ClusterState, Error> {
+        Ok(ClusterState::decode(&etcd.peek(STATE).await?.ok_or(Error::Empty)?)?)
     }
 
     /// False if the state has changed since `base` was read.

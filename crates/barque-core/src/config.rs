@@ -144,14 +144,22 @@ impl Config {
         &mut self,
         read: impl Fn(&str) -> Result<(String, crate::secret::Secret), Invalid>,
     ) -> Result<(), Invalid> {
-        let paths = self.spec.get_mut("files").and_then(Value::as_object_mut).into_iter().flatten();
-        // `config show` prints the digest of a file that the masters hold.
-        for (name, path) in paths.filter(|(_, path)| !path.as_str().is_some_and(|path| path.starts_with("sha256:"))) {
-            let (digest, content) = read(path.as_str().unwrap_or_default())
-                .map_err(|reason| Invalid(format!("spec.files.{name}: {reason}")))?;
-            *path = digest.as_str().into();
-            self.contents.insert(digest, content);
+        let mut spec = Value::Object(std::mem::take(&mut self.spec));
+        let shared = spec["files"].as_object().into_iter().flatten().map(|(name, _)| format!("/files/{name}"));
+        let pointers: Vec<String> =
+            shared.chain(["/backup/passphraseFile", "/backup/s3/credentialsFile"].map(String::from)).collect();
+        for pointer in pointers {
+            // `config show` prints the digest of a file that the masters hold.
+            if let Some(Value::String(path)) = spec.pointer_mut(&pointer)
+                && !path.starts_with("sha256:")
+            {
+                let (digest, content) =
+                    read(path).map_err(|reason| Invalid(format!("spec{}: {reason}", pointer.replace('/', "."))))?;
+                path.clone_from(&digest);
+                self.contents.insert(digest, content);
+            }
         }
+        self.spec = spec.as_object().cloned().unwrap_or_default();
         if self.contents.values().map(|content| content.expose().len()).sum::<usize>() > LARGEST_SHARED_FILES {
             return Err(Invalid(format!(
                 "spec.files: the files are larger than {} KiB together",

@@ -135,6 +135,15 @@ impl Layout {
         self.root.join("etcd")
     }
 
+    /// Where `restore` and `recover` put etcd's data for a new epoch, until the agent takes it into use.
+    pub fn staged_etcd_data(&self, epoch: u64) -> PathBuf {
+        self.etcd_data().join(format!("epoch-{epoch}"))
+    }
+
+    pub fn balancer_health(&self) -> PathBuf {
+        self.run().join("balancer.json")
+    }
+
     pub fn logs(&self) -> PathBuf {
         self.root.join("logs")
     }
@@ -174,6 +183,7 @@ impl Layout {
             "programs",
             "kubectl-cache",
             "proxy",
+            "restoring",
             "run",
         ];
         let kubeconfigs =

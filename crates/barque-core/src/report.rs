@@ -42,6 +42,8 @@ pub struct Report {
     /// The mark of a change whose settings this master has gone back on, and why.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub failure: Option<(u64, String)>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub backups: Option<BackupReport>,
     /// Of the half that runs pods.
     pub progress: Progress,
     /// From the master that conducts the current change.
@@ -104,22 +106,41 @@ pub struct ComponentReport {
     pub detail: Option<String>,
 }
 
-/// A file that differed from what barque had derived, and was rewritten.
+/// Something that an agent found wrong, and put right.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Repair {
     pub time: Timestamp,
-    pub file: PathBuf,
-    pub found: String,
+    pub kind: RepairKind,
+    pub summary: String,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub set_aside: Option<PathBuf>,
 }
 
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum RepairKind {
+    File,
+    Address,
+    EtcdData,
+    EtcdSpace,
+    Record,
+    Process,
+}
+
 impl std::fmt::Display for Repair {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "{} was found {} and rewritten", self.file.display(), self.found)?;
+        f.write_str(&self.summary)?;
         self.set_aside.iter().try_for_each(|kept| write!(f, "; what was there is in {}", kept.display()))
     }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct BackupReport {
+    /// Of the newest on this master's disk.
+    pub latest: Option<Timestamp>,
+    /// Missing while the schedule is off.
+    pub due: Option<Timestamp>,
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]

@@ -1,12 +1,13 @@
 //! The settings of a cluster: the `spec` of its Cluster record.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
 use crate::Invalid;
+use crate::backup::BackupSpec;
 use crate::certs::{KeyAlgorithm, LEAF_LIFETIME};
 use crate::extra_args::{Arg, ExtraArgs};
 use crate::names::{Endpoint, Name, San};
@@ -48,6 +49,18 @@ pub struct ClusterSpec {
     /// The digest of each shared file, as `sha256:HEX`. The content is sealed with the identity.
     #[serde(default, skip_serializing_if = "is_default")]
     pub files: BTreeMap<Name, String>,
+    #[serde(default)]
+    pub backup: BackupSpec,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub metrics: MetricsSpec,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct MetricsSpec {
+    /// Where every agent serves them, over plain HTTP.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub listen: Option<SocketAddr>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -62,7 +75,7 @@ impl Default for CertificatesSpec {
     }
 }
 
-fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+pub(crate) fn is_default<T: Default + PartialEq>(value: &T) -> bool {
     *value == T::default()
 }
 
@@ -219,6 +232,8 @@ impl ClusterSpec {
             dns: DnsSpec { enabled: true, image: None },
             certificates: CertificatesSpec::default(),
             files: BTreeMap::new(),
+            backup: BackupSpec::default(),
+            metrics: MetricsSpec::default(),
         }
     }
 
@@ -227,6 +242,19 @@ impl ClusterSpec {
         self.endpoint.clone_from(&from.endpoint);
         self.api_server.cert_sans.clone_from(&from.api_server.cert_sans);
         self.dns.image.clone_from(&from.dns.image);
+        self.backup.clone_from(&from.backup);
+        self.metrics = from.metrics;
+    }
+
+    /// The digest of every file that is sealed with the identity, and the setting that names it.
+    pub fn sealed_files(&self) -> impl Iterator<Item = (String, &String)> {
+        let of_backups = [
+            ("backup.passphraseFile", &self.backup.passphrase_file),
+            ("backup.s3.credentialsFile", &self.backup.s3.credentials_file),
+        ];
+        let shared = self.files.iter().map(|(name, digest)| (format!("files.{name}"), digest));
+        shared
+            .chain(of_backups.into_iter().filter_map(|(setting, digest)| Some((setting.to_owned(), digest.as_ref()?))))
     }
 
     pub fn extra_args(&self, component: Component) -> Option<&ExtraArgs> {
@@ -285,6 +313,7 @@ impl ClusterSpec {
         if self.certificates.lifetime.0.as_secs() < 60 {
             return Err(Invalid("certificates.lifetime must be at least 1m".into()));
         }
+        self.backup.validate()?;
         Component::ALL.into_iter().try_for_each(|component| self.validate_args(component))?;
         self.network.validate()
     }

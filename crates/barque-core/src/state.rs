@@ -40,6 +40,10 @@ pub struct ClusterState {
     pub turn: Option<Id>,
     pub changes: Changes,
     pub users: Vec<User>,
+    /// The masters of the epoch before, until they have been told that it is over.
+    pub former: Vec<Host>,
+    /// `restore` or `recover` has begun a later epoch, so these masters must not serve.
+    pub is_superseded: bool,
 }
 
 impl ClusterState {
@@ -52,6 +56,11 @@ impl ClusterState {
         let is_moved =
             |change: &&Change| change.has_passed(stage) || node.is_some_and(|node| change.has_moved(stage, node));
         self.changes.current.as_ref().filter(is_moved).and_then(|change| change.to.as_ref()).unwrap_or(&self.spec)
+    }
+
+    /// The settings in force, and those that are on their way.
+    pub fn specs(&self) -> impl Iterator<Item = &ClusterSpec> {
+        self.changes.current.iter().flat_map(|change| &change.to).chain(&self.changes.wanted).chain([&self.spec])
     }
 
     pub fn master(&self, id: &Id) -> Option<&Master> {

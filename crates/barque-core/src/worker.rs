@@ -30,6 +30,7 @@ pub struct NodeSettings {
     /// The id of the key that pods' tokens should be signed with, once there has been a rotation.
     pub token_key: Option<String>,
     pub position: Position,
+    pub metrics: crate::spec::MetricsSpec,
 }
 
 impl Stored for NodeSettings {

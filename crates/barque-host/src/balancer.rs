@@ -73,6 +73,10 @@ impl Balancer {
         std::mem::replace(&mut backend.health, health) != health
     }
 
+    pub fn readiness(&self) -> BTreeMap<String, bool> {
+        self.backends().iter().map(|(server, backend)| (server.to_string(), backend.health == Health::Ready)).collect()
+    }
+
     /// Every server, healthiest first, with the healthiest taking turns.
     fn candidates(&self) -> Vec<(Endpoint, Backend)> {
         let backends = self.backends();

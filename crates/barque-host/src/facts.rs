@@ -31,6 +31,12 @@ pub fn addresses() -> BTreeSet<IpAddr> {
     addresses_where(|_| true)
 }
 
+/// An address that cannot be checked counts as present.
+pub fn has_address(address: IpAddr) -> bool {
+    address.is_loopback()
+        || if_addrs::get_if_addrs().map_or(true, |interfaces| interfaces.iter().any(|found| found.ip() == address))
+}
+
 /// [`addresses`], without those of container networks.
 pub fn own_addresses() -> BTreeSet<IpAddr> {
     addresses_where(|name| !VIRTUAL_INTERFACES.iter().any(|prefix| name.starts_with(prefix)))

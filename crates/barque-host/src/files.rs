@@ -128,6 +128,21 @@ pub fn move_aside(path: &Path, folder: &Path) -> Result<PathBuf, Error> {
     move_to(folder.join(&name)).or_else(|_| move_to(path.with_file_name(&name))).on("set aside", path)
 }
 
+/// Within one disk, and synced.
+pub fn rename(from: &Path, to: &Path) -> Result<(), Error> {
+    fs::rename(from, to).and_then(|()| File::open(to.parent().unwrap_or(to))?.sync_all()).on("move", from)
+}
+
+/// Copies files and folders, and nothing else.
+pub fn copy_tree(from: &Path, to: &Path) -> Result<(), Error> {
+    create_dir(to)?;
+    for path in list(from)? {
+        let target = to.join(file_name(&path));
+        if path.is_dir() { copy_tree(&path, &target)? } else { _ = fs::copy(&path, &target).on("copy", &path)? }
+    }
+    Ok(())
+}
+
 /// The paths in a folder, sorted; none if it is missing.
 pub fn list(folder: &Path) -> Result<Vec<PathBuf>, Error> {
     let mut paths = match fs::read_dir(folder) {

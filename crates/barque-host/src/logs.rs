@@ -72,7 +72,7 @@ pub fn tail(path: &Path, count: usize) -> Result<(Vec<String>, u64), Error> {
 pub fn last_words(path: &Path, offset: u64) -> Option<String> {
     let (text, _) = read_end(path, offset, 256 << 10).ok()?;
     let is_fatal = |line: &&str| {
-        ["Error: ", "error: ", "panic: ", "flag provided but not defined", "F0", "F1"]
+        ["Error: ", "error: ", "panic: ", "fatal error: ", "flag provided but not defined", "F0", "F1"]
             .iter()
             .any(|start| line.starts_with(start))
             || [r#""level":"fatal""#, r#""level":"panic""#, "\"command failed\""].iter().any(|mark| line.contains(mark))

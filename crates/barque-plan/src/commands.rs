@@ -96,6 +96,7 @@ pub fn balancer(layout: &Layout, host: &Host) -> Vec<String> {
         "proxy".into(),
         format!("--listen={}", loopback(host.ports.balancer)),
         format!("--backends={}", layout.backends().display()),
+        format!("--health={}", layout.balancer_health().display()),
     ]
 }
 

@@ -1,21 +1,25 @@
 //! Every decision that barque makes, as pure functions of what is wanted and what was observed.
 
 pub mod approval;
+pub mod backups;
 pub mod certificates;
 pub mod change;
 pub mod commands;
 pub mod dns;
 pub mod doctor;
 pub mod enrol;
+pub mod epoch;
 pub mod files;
 pub mod kubeconfig;
 pub mod membership;
+pub mod metrics;
 pub mod node_files;
 pub mod node_settings;
 pub mod nodes;
 pub mod objects;
 pub mod preflight;
 pub mod record;
+pub mod repair;
 pub mod routes;
 pub mod stamps;
 pub mod status;

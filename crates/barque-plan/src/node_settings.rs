@@ -80,6 +80,7 @@ pub fn planned(name: &Name, spec: &ClusterSpec) -> NodeSettings {
         renewals: 0,
         token_key: None,
         position: Position::default(),
+        metrics: spec.metrics,
     }
 }
 
@@ -243,5 +244,6 @@ pub fn from_kubeadm(
         renewals: 0,
         token_key: None,
         position: Position::default(),
+        metrics: Default::default(),
     })
 }

@@ -52,7 +52,7 @@ pub fn definition() -> Value {
     json!({
         "apiVersion": "apiextensions.k8s.io/v1",
         "kind": "CustomResourceDefinition",
-        "metadata": {"name": "clusters.barque.dev"},
+        "metadata": {"name": DEFINITION},
         "spec": {
             "group": "barque.dev",
             "scope": "Cluster",
@@ -71,6 +71,18 @@ pub fn definition() -> Value {
             }],
         },
     })
+}
+
+pub const DEFINITIONS: &str = "/apis/apiextensions.k8s.io/v1/customresourcedefinitions";
+pub const DEFINITION: &str = "clusters.barque.dev";
+
+/// Whether a definition still serves the record, and keeps all its fields.
+pub fn is_intact(found: &Value) -> bool {
+    let essentials = |definition: &Value| {
+        ["name", "served", "storage", "subresources", "schema"]
+            .map(|key| definition["spec"]["versions"][0][key].clone())
+    };
+    essentials(found) == essentials(&definition())
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -128,8 +140,9 @@ fn accepted(record: &Value, state: &ClusterState) -> Result<ClusterState, Invali
 }
 
 fn wanted_spec(written: &Value, state: &ClusterState) -> Result<ClusterSpec, Invalid> {
-    if !written.is_object() {
-        return Err(Invalid("the record has no spec".into()));
+    // A spec that was emptied must not be taken for a wish for the defaults.
+    if !written["version"].is_string() {
+        return Err(Invalid("the record has no spec, or its spec has no version".into()));
     }
     let mut whole = json!(settings::kept(state.changes.wanted.as_ref().unwrap_or(&state.spec)));
     barque_core::merge(&mut whole, written);

@@ -37,6 +37,8 @@ pub fn state(masters: u8) -> ClusterState {
         turn: None,
         changes: Default::default(),
         users: Vec::new(),
+        former: Vec::new(),
+        is_superseded: false,
     }
 }
 

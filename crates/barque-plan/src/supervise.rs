@@ -34,8 +34,9 @@ pub fn etcd_start(state: &ClusterState, host: &Host, has_data: bool, admitted: O
         (None, _) => EtcdStart::NotAdmitted,
         // Even unconfirmed: a joiner that was promoted may be needed for the quorum that confirms it.
         _ if has_data => EtcdStart::Resume,
-        _ if state.is_founding() => EtcdStart::Found(state.active().cloned().collect()),
-        (Some(Phase::Joining), Some(members)) => EtcdStart::Join(members.to_vec()),
+        // A later epoch is founded on restored data, never on none.
+        _ if state.is_founding() && state.former.is_empty() => EtcdStart::Found(state.active().cloned().collect()),
+        (Some(Phase::Joining | Phase::Active), Some(members)) => EtcdStart::Join(members.to_vec()),
         (Some(Phase::Active), _) => EtcdStart::DataLost,
         _ => EtcdStart::NotAdmitted,
     }
@@ -52,6 +53,8 @@ pub struct Process {
     pub outdated: bool,
     /// It has been unready for so long that restarting it takes nothing from anybody.
     pub overdue: bool,
+    /// It has answered nothing at all for long.
+    pub frozen: bool,
 }
 
 pub struct Node<'a> {
@@ -83,6 +86,8 @@ pub enum Action {
     Restart,
     /// At once: it must not serve another request.
     Kill,
+    /// Kill it, since it would not hear a request to stop.
+    Thaw,
     Wait(Wait),
 }
 
@@ -90,9 +95,7 @@ pub enum Action {
 pub enum Wait {
     #[error("stopped, because this host is not an active master")]
     NotActive,
-    #[error(
-        "its data folder is empty; run `barque node remove` for this master on another, then `barque reset` and `barque join` here"
-    )]
+    #[error("its data folder is empty, and is filled again from the other masters once they have a quorum")]
     EtcdDataLost,
     #[error("stopped for maintenance")]
     Maintenance,
@@ -138,10 +141,15 @@ pub fn action(component: Component, node: &Node<'_>) -> Action {
         };
     if process.running {
         // The API server needs etcd to drain.
-        let is_needed = component == Component::Etcd && (node.processes)(Component::ApiServer).running;
+        let is_leaving = node.halted || node.phase != Some(Phase::Active);
+        let is_needed = component == Component::Etcd && is_leaving && (node.processes)(Component::ApiServer).running;
         return match (process.tainted, wanted || is_needed) {
             (true, _) => Action::Kill,
             (false, false) => Action::Stop,
+            // etcd may be busy with its disk for long, and the others hang while it does.
+            _ if process.frozen && component != Component::Etcd && (node.processes)(Component::Etcd).ready => {
+                Action::Thaw
+            }
             _ if component == Component::ApiServer && node.rests && node.may_disrupt => Action::Stop,
             _ if node.rendered && is_to_restart(component, node) => Action::Restart,
             _ => Action::Keep,
@@ -187,6 +195,7 @@ pub fn runtime_action(component: Component, runtime: &Runtime<'_>) -> Action {
     let wanted = runtime.is_member || !is_client;
     let wait = match (process.running, wanted) {
         (true, _) if process.tainted => return Action::Kill,
+        (true, true) if process.frozen && component != Component::Containerd => return Action::Thaw,
         (true, true) if process.outdated && runtime.rendered => return Action::Restart,
         (true, true) => return Action::Keep,
         (true, false) => return Action::Stop,

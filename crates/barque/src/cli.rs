@@ -6,8 +6,8 @@ use anyhow::Result;
 use clap::{Parser, Subcommand};
 
 use crate::commands::{
-    agent, apply, certs, config, doctor, down, init, join, kubeconfig, kubectl, logs, node, proxy, reset, rotate, san,
-    status, token, up, upgrade, user, verify,
+    agent, apply, backup, certs, config, doctor, down, init, join, kubeconfig, kubectl, logs, node, proxy, recover,
+    reset, restore, rotate, san, status, token, up, upgrade, user, verify,
 };
 use crate::context::{Context, Globals};
 
@@ -66,6 +66,13 @@ enum Command {
     Apply(apply::Args),
     /// Move the cluster to another version of Kubernetes
     Upgrade(upgrade::Args),
+    /// Take, list and check backups
+    #[command(subcommand)]
+    Backup(backup::Command),
+    /// Rebuild a cluster on this host from a backup
+    Restore(restore::Args),
+    /// Rebuild a cluster that has lost its quorum from this surviving master
+    Recover(recover::Args),
     /// Check or show a config file, or print its schema
     #[command(subcommand)]
     Config(config::Command),
@@ -126,6 +133,9 @@ impl Cli {
             Command::User(command) => user::run(context, command).await,
             Command::Apply(args) => apply::run(context, args).await,
             Command::Upgrade(args) => upgrade::run(context, args).await,
+            Command::Backup(command) => backup::run(context, command).await,
+            Command::Restore(args) => restore::run(context, args).await,
+            Command::Recover(args) => recover::run(context, args).await,
             Command::Proxy(args) => proxy::run(context, args).await,
             Command::Node(command) => node::run(context, command).await,
             Command::Reset(args) => reset::run(context, args).await,

@@ -2,6 +2,7 @@
 
 pub mod agent;
 pub mod apply;
+pub mod backup;
 pub mod certs;
 pub mod config;
 pub mod doctor;
@@ -13,7 +14,9 @@ pub mod kubectl;
 pub mod logs;
 pub mod node;
 pub mod proxy;
+pub mod recover;
 pub mod reset;
+pub mod restore;
 pub mod rotate;
 pub mod san;
 pub mod status;

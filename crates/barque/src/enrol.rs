@@ -85,6 +85,8 @@ pub fn founding_copies(
         turn: None,
         changes: Default::default(),
         users: Vec::new(),
+        former: Vec::new(),
+        is_superseded: false,
     };
     Ok(state
         .masters

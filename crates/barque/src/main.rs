@@ -8,6 +8,7 @@ mod context;
 mod enrol;
 mod node_health;
 mod options;
+mod rebirth;
 mod shell;
 mod this_host;
 mod ui;

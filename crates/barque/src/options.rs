@@ -17,7 +17,7 @@ use barque_core::spec::ClusterSpec;
 use clap::builder::TypedValueParser;
 
 /// What is particular to this host.
-#[derive(clap::Args)]
+#[derive(clap::Args, Default)]
 #[command(next_help_heading = "This host")]
 pub struct HostOptions {
     /// This node's name [default: the hostname, in lower case]

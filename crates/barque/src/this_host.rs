@@ -68,6 +68,19 @@ pub fn describe(options: &HostOptions, name: Name, address: IpAddr, programs: Pr
     node
 }
 
+/// A master's record, at the address that its host has now.
+pub fn moved(node: &NodeRecord, options: &HostOptions) -> Result<NodeRecord, Invalid> {
+    let mut node = node.clone();
+    if options.address.is_some() || !facts::has_address(node.host.address) {
+        node.host.aliases.remove(&node.host.address.into());
+        node.host.address = address(options, None, Some(node.host.address.is_ipv4()))?;
+    }
+    if !facts::has_address(node.host.address) {
+        return Err(Invalid(format!("{} is not an address of this host", node.host.address)));
+    }
+    Ok(node)
+}
+
 /// `None` for a master that is to run no pods.
 pub async fn kubelet(options: &HostOptions, images_dir: Option<PathBuf>) -> Result<Option<KubeletHost>> {
     const USUAL: [&str; 3] = ["/run/containerd/containerd.sock", "/run/crio/crio.sock", "/run/cri-dockerd.sock"];

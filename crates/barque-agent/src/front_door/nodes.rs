@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use anyhow::Result;
 use barque_cluster::api::Api;
+use barque_core::names::Name;
 use barque_core::state::ClusterState;
 use barque_plan::approval::{self, Request, Verdict};
 use barque_plan::nodes::{self, Node};
@@ -62,6 +63,18 @@ pub(super) async fn mark_own(agent: &Agent, api: &Api, known: &BTreeMap<String, 
     };
     if let Some(object) = api.get(&nodes::path(name)).await? {
         api.merge(&nodes::path(name), &nodes::master_marks(&object, is_alone, kubelet.taints.is_some())).await?;
+    }
+    Ok(())
+}
+
+/// After `restore` or `recover`, the old masters' names must be free for them to join again.
+pub(super) async fn forget_former(api: &Api, state: &ClusterState, known: &BTreeMap<String, Node>) -> Result<()> {
+    let is_gone = |name: &Name| {
+        state.masters.iter().all(|master| master.host.name != *name)
+            && known.get(name.as_str()).is_some_and(|node| node.is_master)
+    };
+    for former in state.former.iter().filter(|former| is_gone(&former.name)) {
+        api.delete(&nodes::path(former.name.as_str())).await?;
     }
     Ok(())
 }

@@ -1,19 +1,52 @@
 //! Copies the Cluster record's settings into etcd, and the masters' reports into its status.
 
+use std::collections::BTreeMap;
+use std::time::{Duration, Instant};
+
 use anyhow::Result;
 use barque_cluster::api::Api;
 use barque_core::Invalid;
 use barque_core::identity::LARGEST_SHARED_FILES;
+use barque_core::report::RepairKind;
 use barque_core::secret::Secret;
 use barque_core::state::{ClusterState, Snapshot};
+use barque_host::files;
 use barque_pki::seal;
 use barque_plan::record::{self, Verdict};
 use barque_plan::{status, tokens};
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::agent::{Agent, Link};
 
-pub(super) async fn keep(agent: &Agent, api: &Api, link: &Link) -> Result<()> {
+/// Time for whoever wrote a rejected record to read why, and mend it.
+pub(super) const REJECTION_LIFETIME: Duration = Duration::from_secs(30);
+
+/// The generation of the record that is rejected, and since when.
+pub(super) type Rejected = Option<(i64, Instant)>;
+
+/// `is_intact` is missing if there is no definition.
+pub(super) async fn keep_definition(agent: &Agent, api: &Api, is_intact: Option<bool>) -> Result<()> {
+    let path = format!("{}/{}", record::DEFINITIONS, record::DEFINITION);
+    if is_intact == Some(false)
+        && let Some(mut found) = api.get(&path).await?.filter(|found| !record::is_intact(found))
+    {
+        let kept = set_aside(agent, "definition.json", &found)?;
+        found["spec"] = record::definition()["spec"].take();
+        api.replace(&path, &found).await?;
+        agent.repaired(
+            RepairKind::Record,
+            "the Cluster record's definition was changed, and was put back".into(),
+            Some(kept),
+        );
+    }
+    Ok(())
+}
+
+fn set_aside(agent: &Agent, name: &str, object: &Value) -> Result<std::path::PathBuf> {
+    Ok(files::set_copy_aside(name.as_ref(), format!("{object:#}").as_bytes(), &agent.layout.set_aside())?)
+}
+
+pub(super) async fn keep(agent: &Agent, api: &Api, link: &Link, rejected: &mut Rejected) -> Result<()> {
     let path = record::path(&link.snapshot.state.name);
     let found = api.get(&path).await?;
     // Read after the record: a write that passes the record's version check is then never stale.
@@ -24,8 +57,15 @@ pub(super) async fn keep(agent: &Agent, api: &Api, link: &Link) -> Result<()> {
         if created.as_ref().is_err_and(|error| error.code() == Some(404)) {
             api.apply(&record::definition()).await?;
         }
-        created?;
-        tracing::info!("created the Cluster record from the accepted settings");
+        let created_now =
+            created?["status"].is_null() && link.snapshot.reports.values().any(|report| report.is_settled);
+        if snapshot.state.accepted.is_some() && created_now {
+            agent.repaired(
+                RepairKind::Record,
+                "the Cluster record was deleted, and was made again from the accepted settings".into(),
+                None,
+            );
+        }
         return Ok(());
     };
     let mut wanted = status::of(&snapshot.state, &snapshot.reports);
@@ -37,8 +77,25 @@ pub(super) async fn keep(agent: &Agent, api: &Api, link: &Link) -> Result<()> {
         Verdict::Accept(state) => accept(agent, api, link, &snapshot, *state).await?,
         Verdict::Reject(reason) => Some(reason),
     };
+    let generation = record::version(&found).generation;
+    *rejected = rejection
+        .as_ref()
+        .map(|_| rejected.filter(|(known, _)| *known == generation).unwrap_or((generation, Instant::now())));
+    if let Some(reason) =
+        rejection.as_ref().filter(|_| rejected.is_some_and(|(_, since)| since.elapsed() >= REJECTION_LIFETIME))
+    {
+        let (kept, mut sound) = (set_aside(agent, "record.json", &found)?, record::from_state(&snapshot.state));
+        sound["metadata"] = found["metadata"].take();
+        api.replace(&path, &sound).await?;
+        agent.repaired(
+            RepairKind::Record,
+            format!("the Cluster record was invalid ({reason}), and was set back to the accepted settings"),
+            Some(kept),
+        );
+        return Ok(());
+    }
     if let Some(Invalid(reason)) = rejection {
-        (wanted.observed_generation, wanted.rejected) = (record::version(&found).generation, Some(reason));
+        (wanted.observed_generation, wanted.rejected) = (generation, Some(reason));
     }
     agent.rejection.send_replace(wanted.rejected.clone());
     // Another master may have sealed a file, and deleted its Secret, since the snapshot.
@@ -59,14 +116,15 @@ async fn accept(
     state: ClusterState,
 ) -> Result<Option<Invalid>> {
     let (mut identity, mut carriers) = (agent.identity_in(&base.state)?, Vec::new());
-    let files = state.changes.wanted.as_ref().map(|wanted| wanted.files.clone()).unwrap_or_default();
-    for (name, digest) in &files {
+    let files: BTreeMap<String, &String> =
+        state.changes.wanted.as_ref().unwrap_or(&state.spec).sealed_files().collect();
+    for (name, &digest) in &files {
         if !identity.files.contains_key(digest) {
             let path = format!("{}/{}", tokens::SECRETS, record::file_secret_name(digest));
             let content = api.get(&path).await?.and_then(|secret| tokens::field(&secret, "content")).map(Secret::from);
             let Some(content) = content.filter(|content| barque_pki::identity::file_digest(content) == *digest) else {
                 return Ok(Some(Invalid(format!(
-                    "the masters do not have the file {name}; `barque apply -f` sends it"
+                    "the masters do not have the file of spec.{name}; `barque apply -f` sends it"
                 ))));
             };
             identity.files.insert(digest.clone(), content);
@@ -75,7 +133,7 @@ async fn accept(
     }
     if files
         .values()
-        .filter_map(|digest| identity.files.get(digest))
+        .filter_map(|&digest| identity.files.get(digest))
         .map(|content| content.expose().len())
         .sum::<usize>()
         > LARGEST_SHARED_FILES
@@ -85,6 +143,7 @@ async fn accept(
             LARGEST_SHARED_FILES >> 10
         ))));
     }
+    crate::turn::drop_unused_files(&mut identity, &state);
     let generation = state.accepted.as_ref().map_or(0, |accepted| accepted.generation);
     if link.store.replace(base, seal::with_identity(state, &identity)?).await? {
         tracing::info!("accepted generation {generation} of the Cluster record");

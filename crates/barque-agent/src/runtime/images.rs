@@ -22,7 +22,10 @@ const DEADLINE: Duration = Duration::from_secs(900);
 const SUFFIXES: [&str; 4] = [".tar", ".tar.gz", ".tgz", ".tar.zst"];
 
 pub(super) async fn run(base: &Base, kubelet: &KubeletHost, stocked: &Sender<Option<Stocked>>) -> ! {
-    let (runtime, mut imported) = (Runtime::at(runtime_socket(kubelet)), BTreeSet::new());
+    // It outlasts an agent but not a boot, after which the kubelet may have collected an image.
+    let receipt = Path::new(barque_core::layout::system::RUN).join("imported.json");
+    let saved = files::read(&receipt).ok().flatten().and_then(|bytes| serde_json::from_slice(&bytes).ok());
+    let (runtime, mut imported): (_, BTreeSet<_>) = (Runtime::at(runtime_socket(kubelet)), saved.unwrap_or_default());
     let mut silent_since = Instant::now();
     loop {
         if let Err(error) = runtime.ping().await {
@@ -35,7 +38,11 @@ pub(super) async fn run(base: &Base, kubelet: &KubeletHost, stocked: &Sender<Opt
         }
         base.note("runtime", Ok(()));
         if let Some(folder) = &kubelet.images_dir {
-            base.note("images", import_new(base, runtime_socket(kubelet), folder, &mut imported).await);
+            let before = imported.len();
+base.note("images", import_new(base, runtime_socket(kubelet), folder, &mut imported).await);
+if imported.len() > before {
+    let _ = files::write(&receipt, &serde_json::to_vec(&imported).unwrap_or_default(), 0o600);
+}
         }
         let habits = if kubelet.host_runtime.is_some() { runtime.habits().await } else { Stocked::default() };
         update(stocked, |stocked| *stocked = Some(habits));

@@ -38,6 +38,8 @@ pub struct RangeRequest {
     pub range_end: Vec<u8>,
     #[prost(int64, tag = "3")]
     pub limit: i64,
+    #[prost(bool, tag = "7")]
+    pub serializable: bool,
 }
 
 #[derive(Clone, PartialEq, Message)]
@@ -169,10 +171,56 @@ pub struct StatusResponse {
     pub leader: u64,
     #[prost(string, repeated, tag = "8")]
     pub errors: Vec<String>,
+    #[prost(uint64, tag = "9")]
+    pub db_size_in_use: u64,
 }
 
 #[derive(Clone, PartialEq, Message)]
 pub struct SnapshotResponse {
     #[prost(bytes = "vec", tag = "3")]
     pub blob: Vec<u8>,
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub struct MemberUpdateRequest {
+    #[prost(uint64, tag = "1")]
+    pub id: u64,
+    #[prost(string, repeated, tag = "2")]
+    pub peer_urls: Vec<String>,
+}
+
+/// A request to compact, or to hash, up to a revision.
+#[derive(Clone, PartialEq, Message)]
+pub struct UpTo {
+    #[prost(int64, tag = "1")]
+    pub revision: i64,
+    #[prost(bool, tag = "2")]
+    pub physical: bool,
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub struct HashResponse {
+    #[prost(uint32, tag = "2")]
+    pub hash: u32,
+    #[prost(int64, tag = "3")]
+    pub compact_revision: i64,
+}
+
+pub const DEACTIVATE: i32 = 2;
+pub const NO_SPACE: i32 = 1;
+
+#[derive(Clone, PartialEq, Message)]
+pub struct AlarmRequest {
+    #[prost(int32, tag = "1")]
+    pub action: i32,
+    #[prost(uint64, tag = "2")]
+    pub member: u64,
+    #[prost(int32, tag = "3")]
+    pub alarm: i32,
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub struct AlarmResponse {
+    #[prost(message, repeated, tag = "2")]
+    pub alarms: Vec<ById>,
 }

@@ -8,6 +8,7 @@ use super::shape::Shape::{Args, Fields, Flag, List, OneOf, Passthrough, Refused,
 use super::shape::{ANY_TEXT, Field, Findings, Reader, Shape, image_name, normal};
 use super::tree::Node;
 use super::{Config, parsed};
+use crate::backup::Place;
 use crate::certs::KeyAlgorithm;
 use crate::names::{Endpoint, Name, San};
 use crate::network::Ranges;
@@ -38,6 +39,34 @@ const NETWORK: &[Field] = &[
     Field("cni", OneOf(&["builtin", "none"]), "With none, you install the pod network yourself"),
     Field("kubeProxy", Flag, "With false, you install something else to route Services"),
 ];
+
+const BACKUP: &[Field] = &[
+    Field("every", Text(normal::<Period>), "How often; 0 is never"),
+    Field("keep", Shape::Count, "How many scheduled backups stay"),
+    Field("to", Text(normal::<Place>), "A folder, or s3://BUCKET/FOLDER, that gets an encrypted copy of each"),
+    Field("recipients", List(&ANY_TEXT), "The age public keys that the copies are encrypted to"),
+    Field("passphraseFile", ANY_TEXT, "A file with the passphrase that the copies are encrypted with"),
+    Field(
+        "s3",
+        Fields(&[
+            Field("endpoint", ANY_TEXT, "The URL of a service other than Amazon's"),
+            Field("region", ANY_TEXT, "The bucket's region"),
+            Field("credentialsFile", ANY_TEXT, "A file with aws_access_key_id and aws_secret_access_key"),
+            Field("useInstanceMetadata", Flag, "Whether to ask the cloud's metadata service for credentials"),
+        ]),
+        "How to reach S3",
+    ),
+];
+
+fn listen_address(text: &str) -> Result<String, crate::Invalid> {
+    let parsed = text
+        .strip_prefix(':')
+        .map_or_else(|| text.to_owned(), |port| format!("0.0.0.0:{port}"))
+        .parse::<std::net::SocketAddr>();
+    parsed
+        .map(|address| address.to_string())
+        .map_err(|_| crate::Invalid("write an address and a port, such as 0.0.0.0:6447".into()))
+}
 
 const SPEC: &[Field] = &[
     Field("version", Text(normal::<Version>), "The version of Kubernetes"),
@@ -84,7 +113,16 @@ const SPEC: &[Field] = &[
         Shape::Map(normal::<Name>, &ANY_TEXT),
         "Files for every master, by name; a flag refers to one as {file: NAME}",
     ),
-    Field("backup", NOT_YET, ""),
+    Field("backup", Fields(BACKUP), "Scheduled backups, which every master keeps in its data folder"),
+    Field(
+        "metrics",
+        Fields(&[Field(
+            "listen",
+            Text(listen_address),
+            "Where every agent serves Prometheus metrics, such as 0.0.0.0:6447",
+        )]),
+        "Monitoring",
+    ),
     Field("manifests", NOT_YET, ""),
     Field("masters", NOT_YET, ""),
     Field("registries", NOT_YET, ""),

@@ -29,6 +29,7 @@ pub(super) enum Shape {
     Text(Check),
     OneOf(&'static [&'static str]),
     Flag,
+    Count,
     List(&'static Shape),
     Args(Component),
     Fields(&'static [Field]),
@@ -141,6 +142,11 @@ impl Reader<'_> {
                 .and_then(boolean)
                 .map(Value::from)
                 .or_else(|| self.error(node.line, path, "expected true or false")),
+            (Shape::Count, _) => node
+                .text()
+                .and_then(|text| text.trim().parse::<u16>().ok())
+                .map(Value::from)
+                .or_else(|| self.error(node.line, path, "expected a whole number, up to 65535")),
             (Shape::List(item), Kind::List(items)) => {
                 Some(items.iter().filter_map(|node| self.read(node, item, path)).collect())
             }
@@ -324,6 +330,7 @@ impl Shape {
             Self::Text(_) => json!({"type": "string"}),
             Self::OneOf(choices) => json!({"enum": choices}),
             Self::Flag => json!({"type": "boolean"}),
+            Self::Count => json!({"type": "integer", "minimum": 0}),
             Self::List(item) => json!({"type": "array", "items": item.schema()}),
             Self::Map(_, value) => json!({"type": "object", "additionalProperties": value.schema()}),
             Self::Args(_) => {

@@ -80,6 +80,9 @@ fn our_file_keeps_text_as_text() {
 fn every_field_of_the_spec_can_be_written_in_our_file() {
     let mut full = spec(&read(OWN));
     full.dns.image = Some("example/dns:1".into());
+    full.files.insert("audit".parse().unwrap(), "sha256:00".into());
+    full.metrics.listen = "[::]:6447".parse().ok();
+    (full.backup.to, full.backup.s3.region) = ("s3://bucket/folder".parse().ok(), Some("north".into()));
     (full.etcd.extra_args, full.controller_manager.extra_args) =
         (full.api_server.extra_args.clone(), full.api_server.extra_args.clone());
     (full.scheduler, full.kube_proxy) = (full.kubelet.clone(), full.kubelet.clone());

@@ -176,7 +176,7 @@ fn assert_set_aside(host: &Host, stray: &str) {
         .as_array()
         .unwrap()
         .iter()
-        .rfind(|repair| repair["file"].as_str().unwrap().ends_with("sa.key"))
+        .rfind(|repair| repair["summary"].as_str().unwrap().contains("sa.key "))
         .unwrap();
     assert_eq!(host.read(repair["setAside"].as_str().unwrap()).trim(), stray.trim());
 }

@@ -12,7 +12,7 @@ for program in kube-apiserver kube-controller-manager kube-scheduler kubectl; do
   ln -s /opt/kit/bin/$program $kubernetes/
   sha256sum <$kubernetes/$program | head -c 64 >$kubernetes/$program.sha256
 done
-cd $etcd; cp -L /opt/kit/bin/etcd $name/; tar -c $name | gzip -1 >$name.tar.gz; sha256sum $name.tar.gz >SHA256SUMS
+cd $etcd; cp -L /opt/kit/bin/{etcd,etcdutl} $name/; tar -c $name | gzip -1 >$name.tar.gz; sha256sum $name.tar.gz >SHA256SUMS
 busybox httpd -p 127.0.0.1:8080 -h /srv/mirror
 install -d -o nobody /home/user /home/user/.kube; echo theirs >/home/user/.kube/config
 ";

@@ -21,6 +21,7 @@ pub(super) fn check(survey: &Survey, diagnosis: &mut Diagnosis) {
     if let Some(cluster) = &survey.facts.barque {
         etcd(cluster, diagnosis);
         changes(cluster, survey.now, diagnosis);
+        backups(cluster, survey.now, diagnosis);
     }
 }
 
@@ -197,7 +198,39 @@ fn etcd(cluster: &ClusterStatus, diagnosis: &mut Diagnosis) {
             );
         }
     }
-    diagnosis.skip(Check::BackupAge, "this release of barque takes no backups");
+}
+
+fn backups(cluster: &ClusterStatus, now: jiff::Timestamp, diagnosis: &mut Diagnosis) {
+    let reports: Vec<_> = cluster.masters.iter().filter_map(|master| master.report.as_ref()?.backups).collect();
+    let known = if reports.is_empty() { Err("no master reports its backups".to_owned()) } else { Ok(()) };
+    let latest = reports.iter().filter_map(|report| report.latest).max();
+    let age = latest.map_or("there is none".into(), |latest| format!("the newest is from {latest:.0}"));
+    let of_copies = cluster
+        .masters
+        .iter()
+        .flat_map(|master| master.report.iter().flat_map(|report| &report.problems))
+        .find(|problem| problem.starts_with("backup"));
+    let seen = match (
+        diagnosis.given(Check::BackupAge, &known),
+        reports.iter().filter_map(|report| report.due).max(),
+        of_copies,
+    ) {
+        (None, ..) => return,
+        (_, None, _) => format!("scheduled backups are off, and {age}"),
+        (_, _, Some(problem)) => problem.clone(),
+        (_, Some(due), None) if now.duration_since(due) > LONGEST_STEP => {
+            format!("a backup is overdue on every master, and {age}")
+        }
+        _ => return,
+    };
+    diagnosis.find(
+        Check::BackupAge,
+        false,
+        Vec::new(),
+        seen,
+        "a restore would lose every write since the last good backup",
+        cures::take_backup(),
+    );
 }
 
 fn changes(cluster: &ClusterStatus, now: jiff::Timestamp, diagnosis: &mut Diagnosis) {

@@ -175,7 +175,10 @@ pub fn renew(survey: &Survey, server: &Server) -> Vec<Step> {
     }
 }
 
-pub fn new_ca(_: &Survey) -> Vec<Step> {
+pub fn new_ca(survey: &Survey) -> Vec<Step> {
+    if survey.facts.distribution() == Barque {
+        return vec![run("Rotate the CAs, on a master", "barque rotate ca")];
+    }
     vec![say("Rotate the CA: trust the old and a new one everywhere, issue every certificate again, then drop the old")]
 }
 
@@ -212,7 +215,7 @@ pub fn share_key(survey: &Survey, odd: &[&Server]) -> Vec<Step> {
             on(
                 &server.name,
                 "Restart the two programs that read it. The server may take a minute to stop",
-                format!("{RESTART_API}; pkill -f '^[^ ]*kube-controller-manager '"),
+                "old=$(pgrep -x kube-apiserver); kill $old; tail --pid $old -f /dev/null; pkill -f '^[^ ]*kube-controller-manager ' || true",
             ),
         ]
     };
@@ -349,4 +352,11 @@ pub fn free_space() -> Vec<Step> {
 
 pub fn mend_record() -> Vec<Step> {
     vec![run("Mend the record", "barque kubectl edit clusters.barque.dev")]
+}
+
+pub fn take_backup() -> Vec<Step> {
+    vec![run(
+        "Take one now, on a master, and see what stops the schedule in spec.backup",
+        "barque backup create; barque status",
+    )]
 }

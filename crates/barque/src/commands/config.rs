@@ -54,6 +54,10 @@ pub fn load(path: &Path) -> Result<Config> {
         Ok((barque_pki::identity::file_digest(&content), content))
     })?;
     config.warnings.iter().for_each(|warning| ui::warn(warning));
+    let recipients = config.over(&ClusterSpec::new(Version::default(), [0, 0, 0, 0].into()))?.backup.recipients;
+    barque_artifacts::backup::Lock::Recipients(recipients)
+        .check()
+        .map_err(|reason| Invalid(format!("spec.backup.recipients: {reason}")))?;
     Ok(config)
 }
 

@@ -198,10 +198,8 @@ async fn found<'a>(context: &'a Context, args: &Args, config: &Config) -> Result
     let subject = format!("found a cluster of Kubernetes {} on {} ({address}){keys}", spec.version, node.host.name);
     let programs = Program::of_node(&node, spec.network.kube_proxy);
     let files = config.contents.clone();
-    if let Some((name, _)) = spec.files.iter().find(|(_, digest)| !files.contains_key(*digest)) {
-        bail!(Invalid(format!(
-            "spec.files.{name} is a digest, and a new cluster needs the file itself: give its path"
-        )));
+    if let Some((name, _)) = spec.sealed_files().find(|(_, digest)| !files.contains_key(*digest)) {
+        bail!(Invalid(format!("spec.{name} is a digest, and a new cluster needs the file itself: give its path")));
     }
     let writer = enrol::writer(async move |etcd| {
         let keys = Identity { files, ..identity::complete(existing, spec.key_algorithm, Timestamp::now())? };

@@ -28,6 +28,8 @@ pub struct Args {
     users_listen: Option<SocketAddr>,
     #[arg(long, hide = true)]
     users: Option<PathBuf>,
+    #[arg(long, hide = true)]
+    health: Option<PathBuf>,
 }
 
 fn listen_address(text: &str) -> Result<SocketAddr, Invalid> {
@@ -57,7 +59,7 @@ pub async fn run(context: &Context, args: Args) -> Result<()> {
             barque_agent::users::serve(listener, directory).await
         };
         tokio::select! {
-            outcome = proxy::serve_file(listener, path) => match outcome? {},
+            outcome = proxy::serve_file(listener, path, args.health.as_deref()) => match outcome? {},
             failure = users => return failure,
         }
     }

@@ -99,6 +99,9 @@ pub async fn run(context: &Context, args: Args) -> Result<()> {
     {
         ui::warn(&format!("{} is your folder, so it was left. It still holds the cluster's keys", cert_dir.display()));
     }
+    if layout.backups().exists() {
+        ui::warn(&format!("{} was left, with its backups. They hold the cluster's keys", layout.backups().display()));
+    }
     context.print(&json!({"deleted": present}), "This host is clean. `barque init` or `barque join` can use it again.");
     Ok(())
 }
@@ -126,7 +129,7 @@ async fn stop_and_clear(layout: &Layout, own: Option<&Node>) -> Result<()> {
 
 async fn leave(context: &Context, records: &Records) -> Result<()> {
     let host = records.host();
-    if records.copy.state.master(&host.id).is_none() {
+    if records.copy.state.master(&host.id).is_none() || records.copy.state.is_superseded {
         return Ok(());
     }
     match node::retire(context, records).await {

@@ -98,9 +98,9 @@ async fn from_agents(local: &[Records]) -> Option<(ClusterStatus, Vec<String>)> 
     let (_, best) = answers.iter().min_by_key(|(_, answer)| answer.store_error.is_some())?;
     let mut cluster = best.cluster.clone()?;
     let mut faults = Vec::new();
-    if let Some(reason) = &best.store_error {
+    if let Some(reason) = best.store_error.as_ref().filter(|_| !matches!(best.standing, Standing::Halted(_))) {
         let (needed, all) = (membership::quorum(cluster.masters.len()), cluster.masters.len());
-        faults.push(format!("etcd cannot be read from here, and needs {needed} of the {all} masters. Bring back those that are off; they rejoin by themselves. Cause: {reason}"));
+        faults.push(format!("etcd cannot be read from here, and needs {needed} of the {all} masters. Bring back those that are off; they rejoin by themselves. If they are gone for good, run `barque recover` here. Cause: {reason}"));
     }
     for (records, answer) in &answers {
         let name = &records.host().name;

@@ -36,10 +36,12 @@ pub(super) async fn run(conductor: &Conductor<'_>, link: &Link, change: &Change,
                 drain::uncordon(api, node, Purpose::Upgrade).await?;
             }
         }
-        Task::Of(Stage::Backup) => match backups::take(&agent.layout, &link.store, identity).await {
-            Ok(path) => tracing::info!("the backup before the move is {}", path.display()),
-            Err(error) => return fail(error.context(format!("{} cannot take a backup", agent.host().name))),
-        },
+        Task::Of(Stage::Backup) => {
+            match backups::take(&agent.layout, &link.store, identity, barque_core::backup::Occasion::Upgrade).await {
+                Ok((_, path)) => tracing::info!("the backup before the move is {}", path.display()),
+                Err(error) => return fail(error.context(format!("{} cannot take a backup", agent.host().name))),
+            }
+        }
         Task::Of(Stage::Trial) => {
             if let Err(error) =
                 trial::run(conductor, link, change.to.as_ref().context("there is nothing to try")?).await

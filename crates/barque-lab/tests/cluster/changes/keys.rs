@@ -24,7 +24,8 @@ pub fn leaves_are_renewed(cluster: &Cluster) {
     };
     let (before, running) = (served(), masters.map(pids));
     cluster.seamless("certs renew", || m1.sh("barque certs renew --timeout 100s").ok());
-    assert!(served().iter().all(|serial| !before.contains(serial)));
+    let after = served();
+    assert!(after.iter().all(|serial| !before.contains(serial)), "{before:?}\n{after:?}");
     assert_eq!(masters.map(pids), running);
 }
 
@@ -60,7 +61,10 @@ pub fn the_service_account_key_is_rotated(cluster: &Cluster) {
 
 pub fn the_encryption_key_is_rotated(cluster: &Cluster) {
     let [m1, m2, m3] = cluster.masters;
-    m1.sh("for number in $(seq 150); do echo \"{apiVersion: v1, kind: Secret, metadata: {name: many-$number}, stringData: {k: v}}\"; echo ---; done | sed 's/^{/# x\\n{/' | barque kubectl create -f -").ok();
+    let admin = Client::new(m1, &cluster.kubeconfig(), "127.0.0.1:6445");
+    for number in 0..150 {
+        admin.post("/api/v1/namespaces/default/secrets", &json!({"metadata": {"name": format!("many-{number}")}, "stringData": {"k": "v"}})).unwrap();
+    }
     let keys_in_etcd = || {
         m1.sh(&format!(
             "{} | grep -ao 'k8s:enc:secretbox:v1:[^:]*' | sort -u",

@@ -20,7 +20,7 @@ fn apply_file(host: &Host, spec: &str) -> String {
 
 pub fn are_applied(cluster: &Cluster) {
     let masters @ [m1, ..] = cluster.masters;
-    m1.write("/root/audit.yaml", "{apiVersion: audit.k8s.io/v1, kind: Policy, rules: [{level: Metadata, resources: [{resources: [namespaces]}]}]}");
+    m1.write("/root/audit.yaml", "# A policy\n{apiVersion: audit.k8s.io/v1, kind: Policy, rules: [{level: Metadata, resources: [{resources: [namespaces]}]}]}");
     let plan = m1.sh(&format!("{} --dry-run", apply_file(m1, AUDIT))).ok();
     assert!(
         plan.contains("apiServer.extraArgs.audit-log-path: (not set) -> \"/var/log/audit.log\"")

@@ -105,7 +105,7 @@ pub async fn change(
         changes::announce_outage(&cluster);
     }
     let is_sealed = |digest: &String| {
-        cluster.wanted.iter().chain([from]).any(|spec| spec.files.values().any(|held| held == digest))
+        cluster.wanted.iter().chain([from]).any(|spec| spec.sealed_files().any(|(_, held)| held == digest))
     };
     for (digest, content) in contents.iter().filter(|(digest, _)| !is_sealed(digest)) {
         let metadata = barque_plan::objects::in_system(&record::file_secret_name(digest));

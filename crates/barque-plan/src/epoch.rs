@@ -1,0 +1,72 @@
+//! Beginning a cluster anew on one master, from a backup or from a survivor's data.
+
+use barque_core::change::{Changes, Kind, Stage};
+use barque_core::identity::{Identity, Sealed};
+use barque_core::node::Host;
+use barque_core::state::{ClusterState, Master, Phase};
+use jiff::Timestamp;
+
+/// The state with which `host` founds the next epoch. Its identity is yet to be sealed.
+/// The clock makes the epoch later than any that was begun since the data was saved.
+pub fn next(data: &ClusterState, host: &Host, latest_known: u64, now: Timestamp) -> ClusterState {
+    let mut state = data.clone();
+    state.epoch = (data.epoch.max(latest_known) + 1).max(now.as_second().try_into().unwrap_or(0));
+    state.former = data.masters.iter().map(|master| master.host.clone()).collect();
+    state.masters = vec![Master { host: host.clone(), phase: Phase::Active, identity: Sealed(String::new()) }];
+    (state.generation, state.turn, state.is_superseded) = (0, None, false);
+    state.identity_digest.clear();
+    state.changes.requests.maintenance.clear();
+    // The backup before an upgrade is restored in order to be rid of that upgrade.
+    if matches!(
+        state.changes.current.as_ref().and_then(|change| change.stage()),
+        Some(Stage::Fetch | Stage::Backup | Stage::Trial)
+    ) {
+        (state.changes.current, state.changes.wanted) = (None, None);
+    }
+    state
+}
+
+/// Keys that were dropped since the backup stay dropped, but its Secrets must still open.
+pub fn with_newer_keys(changes: &mut Changes, of_backup: &Identity, newer: (&Changes, Identity)) -> Identity {
+    let (newer_changes, mut identity) = newer;
+    let missing: Vec<_> =
+        of_backup.encryption.iter().filter(|key| !identity.encryption.contains(key)).cloned().collect();
+    identity.encryption.extend(missing);
+    identity.files.extend(of_backup.files.clone());
+    // A rotation's stage describes keys that are no longer these.
+    changes.current.take_if(|change| change.kind != Kind::Settings);
+    changes.token_key.clone_from(&newer_changes.token_key);
+    identity
+}
+
+/// The former masters that could still answer for the old epoch, if they are enough for its quorum.
+pub fn possible_rivals(state: &ClusterState) -> Vec<&Host> {
+    let is_reused = |former: &Host| {
+        state
+            .masters
+            .iter()
+            .any(|master| master.host.id == former.id || master.host.etcd_client() == former.etcd_client())
+    };
+    let left: Vec<&Host> = state.former.iter().filter(|former| !is_reused(former)).collect();
+    if left.len() >= crate::membership::quorum(state.former.len()) { left } else { Vec::new() }
+}
+
+pub fn supersedes(other: &ClusterState, own: &ClusterState) -> bool {
+    other.id == own.id && (other.epoch > own.epoch || (other.epoch == own.epoch && other.is_superseded))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::samples;
+
+    #[test]
+    fn former_masters_are_watched_for_as_long_as_they_could_form_a_quorum() {
+        let old = samples::state(3);
+        let mut new = next(&old, &samples::host(1), 0, Timestamp::UNIX_EPOCH);
+        assert!(new.is_founding() && supersedes(&new, &old) && !supersedes(&old, &new) && !supersedes(&new, &new));
+        assert_eq!(possible_rivals(&new), [&samples::host(2), &samples::host(3)]);
+        new.masters.push(old.masters[1].clone());
+        assert!(possible_rivals(&new).is_empty());
+    }
+}

@@ -28,6 +28,8 @@ pub(crate) struct Access {
     /// The kubelet's.
     pub credentials: KeyedCertificate,
     pub renewed: Renewed,
+    /// On a master. A kubelet reloads this only for clients that send a host name, and an API server sends none.
+    pub serving_certificate: Option<String>,
     pub is_member: bool,
 }
 

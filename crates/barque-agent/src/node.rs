@@ -13,7 +13,7 @@ use barque_core::state::{ClusterState, Phase, StateCopy};
 use barque_core::worker::Renewed;
 use barque_host::files;
 use barque_pki::{inspect, seal};
-use barque_plan::certificates::{API_SERVER, CONTROLLER_MANAGER, NODE_CLIENT, SCHEDULER};
+use barque_plan::certificates::{API_SERVER, CONTROLLER_MANAGER, NODE_CLIENT, NODE_SERVER, SCHEDULER};
 use barque_plan::change::turn;
 use barque_plan::supervise::EtcdStart;
 use barque_plan::{commands, node_settings, stamps, supervise};
@@ -63,6 +63,7 @@ pub(crate) fn access(copy: &StateCopy, keys: &Keys, host: &Host, is_halted: bool
         settings: node_settings::of(&copy.state, &keys.identity, Some(&host.name)),
         renewed: Renewed { times: 0, up_to: copy.state.changes.begun(Kind::Certificates) },
         credentials: keys.leaves[NODE_CLIENT].clone(),
+        serving_certificate: Some(keys.leaves[NODE_SERVER].certificate.clone()),
         is_member: !is_halted && copy.state.phase_of(&host.id) == Some(Phase::Active),
     }
 }

@@ -95,7 +95,11 @@ fn link_helpers(base: &Base, kubelet: &KubeletHost, stocked: Option<&Stocked>) -
 
 fn stamp(base: &Base, component: Component, access: &Access) -> Secret {
     let is_master = base.node.role == Role::Master;
-    let credentials = if is_master { access.settings.signer.clone() } else { access.renewed.times.to_string() };
+    let credentials = match &access.serving_certificate {
+        Some(certificate) if component == Component::Kubelet => certificate.clone(),
+        Some(_) => access.settings.signer.clone(),
+        None => access.renewed.times.to_string(),
+    };
     // A worker's kubelet renews its own certificate, and closes its connections then.
     let brief_leaf = brief(&access.credentials).filter(|_| is_master || component != Component::Kubelet);
     barque_plan::stamps::of_node(

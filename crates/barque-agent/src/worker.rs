@@ -31,7 +31,13 @@ const PATIENCE_FOR_SETTINGS: Duration = Duration::from_secs(5);
 pub(crate) async fn run(records: WorkerRecords, listener: &UnixListener) -> Result<()> {
     let WorkerRecords { layout, node, copy: WorkerCopy { settings, credentials, renewed } } = records;
     let (shelf, keeper) = (worker_shelf(&node, &settings), Keeper::new(&layout));
-    let base = &Base::new(layout, node, shelf, keeper, Access { settings, credentials, renewed, is_member: true })?;
+    let base = &Base::new(
+        layout,
+        node,
+        shelf,
+        keeper,
+        Access { settings, credentials, renewed, serving_certificate: None, is_member: true },
+    )?;
     let is_fresh = base
         .layout
         .worker_copy()

@@ -222,4 +222,13 @@ mod tests {
         balancer.set_health(&servers[1], Health::Unready);
         assert_eq!(connect().await.0, 1);
     }
+
+    #[tokio::test]
+    async fn a_draining_servers_answer_is_held_until_it_closes() {
+        let (mut server, mut ours) = tokio::io::duplex(64);
+        let mut answer = b"first".to_vec();
+        let finish = async move { server.write_all(b", last").await.unwrap() };
+        tokio::join!(hold(&mut ours, &mut answer), finish);
+        assert_eq!(answer, b"first, last");
+    }
 }

@@ -30,17 +30,27 @@ impl Client {
         Self::build(from, kubeconfig, server, Some(token.into()))
     }
 
-    fn build(from: &Host<'_>, kubeconfig: &str, server: &str, token: Option<String>) -> Self {
+    /// Believes any server, so that it outlasts a change of CA.
+    pub fn unverified(from: &Host<'_>, server: &str, token: &str) -> Self {
+        let builder = Self::builder().tls_danger_accept_invalid_certs(true);
+        Self {
+            http: from.within_network(|| builder.build().unwrap()),
+            server: format!("https://{server}"),
+            token: Some(token.into()),
+        }
+    }
+
+    fn builder() -> reqwest::blocking::ClientBuilder {
         let _ = rustls::crypto::aws_lc_rs::default_provider().install_default();
+        reqwest::blocking::Client::builder().no_proxy().http1_only().timeout(Duration::from_secs(5))
+    }
+
+    fn build(from: &Host<'_>, kubeconfig: &str, server: &str, token: Option<String>) -> Self {
         let config: Value = serde_saphyr::from_str(kubeconfig).unwrap();
         let data =
             |pointer: &str| BASE64_STANDARD.decode(config.pointer(pointer).and_then(Value::as_str).unwrap()).unwrap();
         let roots = Certificate::from_pem_bundle(&data("/clusters/0/cluster/certificate-authority-data")).unwrap();
-        let mut builder = reqwest::blocking::Client::builder()
-            .no_proxy()
-            .http1_only()
-            .timeout(Duration::from_secs(5))
-            .tls_certs_only(roots);
+        let mut builder = Self::builder().tls_certs_only(roots);
         if token.is_none() {
             builder = builder.identity(
                 Identity::from_pem(

@@ -39,10 +39,10 @@ pub(super) async fn run(base: &Base, kubelet: &KubeletHost, stocked: &Sender<Opt
         base.note("runtime", Ok(()));
         if let Some(folder) = &kubelet.images_dir {
             let before = imported.len();
-base.note("images", import_new(base, runtime_socket(kubelet), folder, &mut imported).await);
-if imported.len() > before {
-    let _ = files::write(&receipt, &serde_json::to_vec(&imported).unwrap_or_default(), 0o600);
-}
+            base.note("images", import_new(base, runtime_socket(kubelet), folder, &mut imported).await);
+            if imported.len() > before {
+                let _ = files::write(&receipt, &serde_json::to_vec(&imported).unwrap_or_default(), 0o600);
+            }
         }
         let habits = if kubelet.host_runtime.is_some() { runtime.habits().await } else { Stocked::default() };
         update(stocked, |stocked| *stocked = Some(habits));

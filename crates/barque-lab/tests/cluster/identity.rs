@@ -135,22 +135,21 @@ fn masters_share_one_identity() {
         assert_one_identity();
     });
 
-    step("a master that has lost its own key, or its etcd data, stops and invents nothing", || {
+    step("a master that has lost its own key stops and invents nothing", || {
         m3.power_off();
         m3.power_on();
         m3.sh(&format!("cd {DATA}; cp node.json /root/; : >node.json; : >node.json.spare; rm pki/sa.key")).ok();
         m3.sh("barque agent --detach").fails(1, &["both damaged", "barque reset"]);
         m3.sh(&command).fails(1, &["both damaged"]);
         assert!(!m3.path(&format!("{DATA}/pki/sa.key")).exists());
-        m3.sh(&format!("cd {DATA}; cp /root/node.json .; rm -r etcd/member; barque agent --detach")).ok();
-        until("it says what is wrong", || {
-            ensure!(status(m3)?["faults"].to_string().contains("its data folder is empty"));
-            Ok(())
-        });
-        m3.sh("not pgrep -f '^[^ ]*/(etcd --name|kube-apiserver --advertise)'").ok();
     });
-
-    step("the advice that it gave brings it back", || {
+    step("one that has lost its etcd data is seeded again from its peers", || {
+        m3.sh(&format!("cd {DATA}; cp /root/node.json .; rm -r etcd/member; barque agent --detach")).ok();
+        await_status(m3, "etcd was seeded again");
+        await_healthy(m3, 3);
+        assert_eq!(members(m3).unwrap(), (3, 0));
+    });
+    step("it can also be removed, reset and joined again", || {
         m1.sh("barque node remove m3 --yes").ok();
         m3.sh("barque reset --yes").ok();
         join(m3, &command);

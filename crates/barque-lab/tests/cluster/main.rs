@@ -4,7 +4,9 @@
 #![expect(clippy::unwrap_used, reason = "tests")]
 
 mod changes;
+mod disasters;
 mod failover;
+mod faults;
 mod hosts;
 mod identity;
 mod joins;
@@ -12,6 +14,8 @@ mod kubeadm;
 mod names;
 mod nodes;
 mod pki;
+mod repairs;
+mod runbook;
 mod support;
 mod systemd;
 mod time;

@@ -194,3 +194,30 @@ pub fn cross_check(from: &Host, kubeconfig: &str, masters: &[&Host]) -> (usize, 
     }
     (tokens, secrets)
 }
+
+/// Waits until `barque status` on the host says this.
+#[track_caller]
+pub fn await_status(host: &Host, phrase: &str) {
+    until(&format!("status says {phrase:?}"), || {
+        let said = host.sh("barque status").result()?;
+        ensure!(said.contains(phrase), "{said}");
+        Ok(())
+    });
+}
+
+/// Overwrites the head of etcd's database on a host whose etcd is stopped.
+pub fn corrupt_etcd(host: &Host) {
+    host.sh(&format!("head -c 65536 /dev/urandom | dd of={DATA}/etcd/member/snap/db conv=notrunc status=none")).ok();
+}
+
+pub fn reboot_without_agent(host: &Host) {
+    host.power_off();
+    host.power_on();
+}
+
+pub fn pids_except(host: &Host, component: &str) -> String {
+    host.sh(&format!(
+        "pgrep -af '^[^ ]*/(etcd|containerd|kube[a-z-]+|barque proxy) --' | cut -d' ' -f1,2 | grep -v '/{component}$'"
+    ))
+    .ok()
+}

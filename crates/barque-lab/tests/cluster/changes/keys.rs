@@ -22,11 +22,12 @@ pub fn leaves_are_renewed(cluster: &Cluster) {
             .chain([serial(cluster.w1, 10250)])
             .collect()
     };
-    let (before, running) = (served(), masters.map(pids));
+    let all_but_kubelets = || masters.map(|master| pids_except(master, "kubelet"));
+    let (before, running) = (served(), all_but_kubelets());
     cluster.seamless("certs renew", || m1.sh("barque certs renew --timeout 100s").ok());
     let after = served();
     assert!(after.iter().all(|serial| !before.contains(serial)), "{before:?}\n{after:?}");
-    assert_eq!(masters.map(pids), running);
+    assert_eq!(all_but_kubelets(), running);
 }
 
 pub fn the_service_account_key_is_rotated(cluster: &Cluster) {
@@ -63,7 +64,12 @@ pub fn the_encryption_key_is_rotated(cluster: &Cluster) {
     let [m1, m2, m3] = cluster.masters;
     let admin = Client::new(m1, &cluster.kubeconfig(), "127.0.0.1:6445");
     for number in 0..150 {
-        admin.post("/api/v1/namespaces/default/secrets", &json!({"metadata": {"name": format!("many-{number}")}, "stringData": {"k": "v"}})).unwrap();
+        admin
+            .post(
+                "/api/v1/namespaces/default/secrets",
+                &json!({"metadata": {"name": format!("many-{number}")}, "stringData": {"k": "v"}}),
+            )
+            .unwrap();
     }
     let keys_in_etcd = || {
         m1.sh(&format!(

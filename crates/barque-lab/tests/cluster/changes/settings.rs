@@ -7,13 +7,6 @@ use crate::support::*;
 
 const AUDIT: &str = "version: 1.33.4, files: {audit: audit.yaml}, apiServer: {extraArgs: {audit-policy-file: {file: audit}, audit-log-path: /var/log/audit.log}}";
 
-fn pids_except(host: &Host, component: &str) -> String {
-    host.sh(&format!(
-        "pgrep -af '^[^ ]*/(etcd|containerd|kube[a-z-]+|barque proxy) --' | cut -d' ' -f1,2 | grep -v '/{component}$'"
-    ))
-    .ok()
-}
-
 fn apply_file(host: &Host, spec: &str) -> String {
     format!("barque apply {} --timeout 100s", config(host, "", spec))
 }

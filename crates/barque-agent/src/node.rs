@@ -2,6 +2,7 @@
 //!
 //! One loop does all three, so that no component starts between a change and its rendering.
 
+use std::time::{Duration, Instant};
 use anyhow::{Context, Result, ensure};
 use barque_core::certs::CertificateInfo;
 use barque_core::change::{Course, Kind, Stage};
@@ -23,6 +24,8 @@ use crate::base::{Access, brief, update};
 use crate::render::Renderer;
 use crate::slots::Slots;
 
+const LINGER: Duration = Duration::from_secs(6);
+
 pub fn has_etcd_data(layout: &Layout) -> bool {
     // A folder that cannot be listed may well hold data, and must not be founded over.
     files::list(&layout.etcd_data().join("member/wal"))
@@ -38,11 +41,12 @@ struct NodeLoop<'a> {
     /// What the API server should present.
     certificate: Option<CertificateInfo>,
     has_brief_leaves: bool,
-}
+ /// The last time at which no later epoch was known.
+ last_current: Instant }
 
 pub(crate) async fn run(agent: &Agent, renderer: Renderer) -> ! {
     let slots = Slots::new(agent, Component::OF_MASTER);
-    let mut node = NodeLoop { agent, renderer, slots, failure: None, certificate: None, has_brief_leaves: false };
+    let mut node = NodeLoop { agent, renderer, slots, failure: None, certificate: None, has_brief_leaves: false, last_current: Instant::now() };
     node.note_derived();
     let (mut link, mut joining, mut epoch) =
         (agent.link.subscribe(), agent.joining.subscribe(), agent.is_superseded.subscribe());
@@ -206,7 +210,8 @@ impl NodeLoop<'_> {
                 supervise::etcd_start(&copy.state, host, has_etcd_data(&agent.layout), joining.admitted.as_deref())
             }
         };
-        let node = supervise::Node {
+        if !copy.state.is_superseded { self.last_current = Instant::now(); }
+let node = supervise::Node { lingers: copy.state.is_superseded && self.last_current.elapsed() < LINGER,
             phase: copy.state.phase_of(&host.id),
             halted: matches!(agent.standing(), Standing::Halted(_)),
             rendered,

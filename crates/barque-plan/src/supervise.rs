@@ -60,6 +60,8 @@ pub struct Process {
 pub struct Node<'a> {
     pub phase: Option<Phase>,
     pub halted: bool,
+/// It has only just learnt of a later epoch, and the others need its vote to read that too.
+pub lingers: bool,
     /// The files on disk match the state that the agent holds.
     pub rendered: bool,
     /// That state was read linearizably, and the watch on it is still alive.
@@ -142,7 +144,7 @@ pub fn action(component: Component, node: &Node<'_>) -> Action {
     if process.running {
         // The API server needs etcd to drain.
         let is_leaving = node.halted || node.phase != Some(Phase::Active);
-        let is_needed = component == Component::Etcd && is_leaving && (node.processes)(Component::ApiServer).running;
+        let is_needed = component == Component::Etcd && is_leaving && (node.lingers || (node.processes)(Component::ApiServer).running);
         return match (process.tainted, wanted || is_needed) {
             (true, _) => Action::Kill,
             (false, false) => Action::Stop,

@@ -53,7 +53,7 @@ impl Cluster<'_> {
 }
 
 fn a_silent_master_is_left(cluster: &Cluster) {
-    let Cluster { masters: masters @ [m1, m2, _], w1, .. } = *cluster;
+    let Cluster { masters: masters @ [m1, ..], w1, .. } = *cluster;
     // The master that carries the kubelet's connection.
     let in_use = || {
         let busiest = w1.sh("ss -Htn state established dport = :6443 | awk '{print $4}' | sort | uniq -c | sort -rn | awk 'NR == 1 {print $2}'").ok();
@@ -90,8 +90,7 @@ fn a_silent_master_is_left(cluster: &Cluster) {
         [m1, w1].into_iter().for_each(Host::power_off);
         boot(w1);
         until("w1 is healthy", || w1.sh("barque status -o json | jq -e .healthy").result());
-        boot(m1);
-        await_healthy(m2, 3);
+        boot(m1); await_healthy(m1, 3);
     });
 }
 
@@ -137,7 +136,7 @@ fn a_damaged_member_is_seeded_again(cluster: &Cluster) {
             reboot_without_agent(victim);
             damage(victim);
             victim.sh("barque agent --detach").ok();
-            await_status(victim, "etcd was seeded again");
+            until("it is seeded again", || { ensure!(own_report(victim)?["repairs"].to_string().contains("etcd was seeded again")); Ok(()) });
             await_healthy(m1, 3);
             assert_eq!(members(m1).unwrap(), (3, 0));
             victim.sh(&format!("ls {DATA}/set-aside/member.*/snap/db")).ok();

@@ -49,7 +49,8 @@ pub async fn take(layout: &Layout, store: &Store, identity: Identity, occasion: 
         digests == [&barque_pki::identity::digest(&identity); 2],
         "the cluster's keys changed meanwhile; try again"
     );
-    let mut label = Label { cluster: before.state.name.clone(), taken: Timestamp::now(), occasion, is_encrypted: false };
+    let mut label =
+        Label { cluster: before.state.name.clone(), taken: Timestamp::now(), occasion, is_encrypted: false };
     // Names go by the second.
     while layout.backups().join(label.to_string()).exists() {
         tokio::time::sleep(std::time::Duration::from_millis(100)).await;

@@ -46,7 +46,7 @@ pub(crate) async fn ask(agent: &Agent) -> ! {
             let other = tokio::time::timeout(ANSWER_DEADLINE, Store::peek(&etcd)).await.ok()?.ok()?;
             epoch::supersedes(&other, &own).then_some(())
         };
-        let others: Vec<&Host> = own.active().filter(|host| host.id != agent.host().id).collect();
+        let others: Vec<&Host> = own.active().filter(|host| own.has_own_etcd() && host.id != agent.host().id).collect();
         let is_superseded = join_all(others.iter().copied().map(knows_better)).await.contains(&Some(()));
         crate::base::update(&agent.is_superseded, |known| *known = Some(is_superseded || *known == Some(true)));
         tokio::time::sleep(ASK_EVERY).await;

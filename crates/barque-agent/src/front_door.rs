@@ -90,6 +90,7 @@ async fn session(agent: &Agent, keys: &Keys) -> Result<Infallible> {
         never = api.follow(approval::COLLECTION, Request::read, &mirrors.requests) => never,
         never = api.follow(&definition, |found| Some(barque_plan::record::is_intact(found)), &mirrors.definition) => never,
         never = crate::monitoring::publish_repairs(agent, &api) => never,
+        never = crate::manifests::keep(agent, &api) => never,
         never = conductor::run(agent, &api, &mirrors.nodes) => never,
     never = keep(agent, &api, keys, &wake, &mirrors) => never,
             }

@@ -27,8 +27,8 @@ const DIAL_TIMEOUT: Duration = Duration::from_secs(3);
 const DEADLINE: Duration = Duration::from_secs(15);
 
 /// The joiner's side. It answers with the request's id, so another machine at that address fails too.
-pub async fn ask(store: &Store, host: &Host) -> Result<()> {
-    request(store, host, host.ports.shared().into(), true).await
+pub async fn ask(store: &Store, host: &Host, runs_etcd: bool) -> Result<()> {
+    request(store, host, if runs_etcd { host.ports.shared().into() } else { vec![host.ports.api] }, runs_etcd).await
 }
 
 /// For a master at a new address, whose API server may hold its port already.
@@ -76,6 +76,7 @@ async fn answers(store: &Store, id: &Id, needs_all: bool) -> Result<Vec<String>>
             Ok(snapshot) => snapshot,
             Err(error) => return Ok(Attempt::NotYet(error.to_string())),
         };
+
         let down: Vec<_> = membership::down(&snapshot).iter().map(|master| master.name.clone()).collect();
         if needs_all && !down.is_empty() {
             return Ok(Attempt::NotYet(membership::Wait::Down(down).to_string()));

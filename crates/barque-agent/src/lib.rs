@@ -11,6 +11,7 @@ mod health;
 mod keeper;
 pub mod knock;
 mod link;
+pub mod manifests;
 mod membership;
 mod monitoring;
 mod node;

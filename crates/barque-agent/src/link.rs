@@ -6,6 +6,7 @@ use std::time::Duration;
 use anyhow::Result;
 use barque_cluster::etcd::Lease;
 use barque_cluster::store::Store;
+use barque_core::change::Stage;
 use barque_core::node::{Host, loopback};
 use barque_core::state::{Phase, Snapshot};
 
@@ -33,7 +34,11 @@ async fn connect(agent: &Agent) -> Result<Store> {
     let own = (state.phase_of(&host.id) == Some(Phase::Active)).then(|| loopback(host.ports.etcd_client));
     let addresses: Vec<_> =
         own.into_iter().chain(state.active().filter(|other| other.id != host.id).map(Host::etcd_client)).collect();
-    let store = Store::connect(&addresses, &credentials).await?;
+    let identity = agent.keys.borrow().identity.clone();
+    let store = match &state.spec_for(Stage::ApiServers, Some(&host.name)).etcd.external {
+        Some(etcd) => crate::records::connect(&identity, Some(etcd), []).await?,
+        None => Store::connect(&addresses, &credentials).await?,
+    };
     if state.is_founding() {
         // Restored data may carry the alarm of a member that is gone, and then refuses every write.
         if !state.former.is_empty() && store.etcd().status().await?.is_full() {

@@ -3,13 +3,14 @@
 //! One loop does all three, so that no component starts between a change and its rendering.
 
 use std::time::{Duration, Instant};
+
 use anyhow::{Context, Result, ensure};
 use barque_core::certs::CertificateInfo;
 use barque_core::change::{Course, Kind, Stage};
 use barque_core::layout::Layout;
 use barque_core::node::Host;
 use barque_core::process::Component;
-use barque_core::report::Standing;
+use barque_core::report::{ComponentReport, Standing};
 use barque_core::state::{ClusterState, Phase, StateCopy};
 use barque_core::worker::Renewed;
 use barque_host::files;
@@ -41,12 +42,25 @@ struct NodeLoop<'a> {
     /// What the API server should present.
     certificate: Option<CertificateInfo>,
     has_brief_leaves: bool,
- /// The last time at which no later epoch was known.
- last_current: Instant }
+    /// The last time at which no later epoch was known.
+    last_current: Instant,
+}
 
 pub(crate) async fn run(agent: &Agent, renderer: Renderer) -> ! {
-    let slots = Slots::new(agent, Component::OF_MASTER);
-    let mut node = NodeLoop { agent, renderer, slots, failure: None, certificate: None, has_brief_leaves: false, last_current: Instant::now() };
+    let has_own_etcd = agent.copy.borrow().state.has_own_etcd();
+    let slots = Slots::new(
+        agent,
+        Component::OF_MASTER.into_iter().filter(|&component| has_own_etcd || component != Component::Etcd),
+    );
+    let mut node = NodeLoop {
+        agent,
+        renderer,
+        slots,
+        failure: None,
+        certificate: None,
+        has_brief_leaves: false,
+        last_current: Instant::now(),
+    };
     node.note_derived();
     let (mut link, mut joining, mut epoch) =
         (agent.link.subscribe(), agent.joining.subscribe(), agent.is_superseded.subscribe());
@@ -102,7 +116,14 @@ impl NodeLoop<'_> {
             report.is_settled =
                 is_rendered && self.slots.first_unsettled().is_none() && report.served == self.certificate;
             report.failure.clone_from(&self.failure);
-            report.leads_etcd &= observed[&Component::Etcd].running;
+            report.leads_etcd &= observed.get(&Component::Etcd).is_some_and(|etcd| etcd.running);
+            if !copy.state.has_own_etcd() {
+                let detail = agent.link.borrow().as_ref().err().cloned();
+                report.components.insert(
+                    Component::Etcd.to_string(),
+                    ComponentReport { ready: detail.is_none(), detail, ..ComponentReport::default() },
+                );
+            }
             if is_rendered {
                 (report.generation, report.identity_digest) =
                     (copy.state.generation, copy.state.identity_digest.clone());
@@ -169,7 +190,8 @@ impl NodeLoop<'_> {
         let live = link.as_ref().ok().map(|link| &link.snapshot.state);
         let mut copy = self.agent.copy.borrow().clone();
         // Only the founding copy permits a first start of etcd, so it stays until that has happened.
-        let live = live.filter(|_| !copy.state.is_founding() || has_etcd_data(&self.agent.layout));
+        let live = live
+            .filter(|_| !copy.state.is_founding() || !copy.state.has_own_etcd() || has_etcd_data(&self.agent.layout));
         let is_superseded = *self.agent.is_superseded.borrow();
         let mut state = self.without_failed_settings(live.unwrap_or(&copy.state));
         state.is_superseded |= copy.state.is_superseded || is_superseded == Some(true);
@@ -210,8 +232,12 @@ impl NodeLoop<'_> {
                 supervise::etcd_start(&copy.state, host, has_etcd_data(&agent.layout), joining.admitted.as_deref())
             }
         };
-        if !copy.state.is_superseded { self.last_current = Instant::now(); }
-let node = supervise::Node { lingers: copy.state.is_superseded && self.last_current.elapsed() < LINGER,
+        if !copy.state.is_superseded {
+            self.last_current = Instant::now();
+        }
+        let external_etcd = supervise::Process { ready: agent.link.borrow().is_ok(), ..Default::default() };
+        let node = supervise::Node {
+            lingers: copy.state.is_superseded && self.last_current.elapsed() < LINGER,
             phase: copy.state.phase_of(&host.id),
             halted: matches!(agent.standing(), Standing::Halted(_)),
             rendered,
@@ -221,7 +247,7 @@ let node = supervise::Node { lingers: copy.state.is_superseded && self.last_curr
             must_hand_over: agent.report.borrow().leads_etcd && copy.state.active().count() > 1,
             has_brief_leaves: self.has_brief_leaves,
             etcd: &etcd,
-            processes: &|component| observed[&component],
+            processes: &|component| observed.get(&component).copied().unwrap_or(external_etcd),
         };
         let context = commands::Context { layout: &agent.layout, state: &copy.state, host, etcd: &etcd };
         update(&agent.hands_over, |held| *held = supervise::hands_over(&node));

@@ -64,7 +64,12 @@ async fn fetch(base: &Base, version: Version) -> Result<(), String> {
     let for_operators = (base.node.role == Role::Master).then_some(Program::Kubectl);
     let programs: Vec<Program> =
         programs.into_iter().chain(for_operators).filter(|program| program.is_of_kubernetes()).collect();
-    base.programs.shelf.of(version).get_all(&programs, &Log).await.map(drop).map_err(|missing| on_one_line(&missing))
+    let proxy = crate::records::proxy(&base.access.borrow().settings);
+    barque_artifacts::Shelf { proxy, ..base.programs.shelf.of(version) }
+        .get_all(&programs, &Log)
+        .await
+        .map(drop)
+        .map_err(|missing| on_one_line(&missing))
 }
 
 fn renewal(base: &Base) -> Option<String> {

@@ -48,7 +48,13 @@ pub async fn serve_file(listener: TcpListener, path: &Path, health: Option<&Path
 }
 
 /// Balances over the masters that the cluster itself lists, and saves each new list in `path`.
-pub async fn serve_cluster(listener: TcpListener, api: &Api, first: Backends, path: &Path) -> Result<Infallible> {
+pub async fn serve_cluster(
+    listener: TcpListener,
+    api: &Api,
+    first: Backends,
+    path: &Path,
+    is_outside: bool,
+) -> Result<Infallible> {
     // Asking through the balancer itself keeps the list fresh whichever master is lost.
     let mut own = listener.local_addr()?;
     if own.ip().is_unspecified() {
@@ -62,8 +68,8 @@ pub async fn serve_cluster(listener: TcpListener, api: &Api, first: Backends, pa
                 files::write(path, &backends.encode(), 0o644).unwrap_or_else(|error| tracing::warn!("{error}"));
             }
             // The kubeconfig's own server is the way back in when every saved one has gone.
-            let listed = match servers_of(&api).await {
-                Err(_) => servers_of(direct).await,
+            let listed = match servers_of(&api, direct.endpoint(), is_outside).await {
+                Err(_) => servers_of(direct, direct.endpoint(), is_outside).await,
                 listed => listed,
             };
             match listed {
@@ -82,12 +88,16 @@ pub async fn serve_cluster(listener: TcpListener, api: &Api, first: Backends, pa
 }
 
 /// The masters of a barque cluster, or the API servers that any other cluster advertises.
-pub async fn servers_of(api: &Api) -> Result<Vec<Endpoint>> {
+pub async fn servers_of(api: &Api, entry: &Endpoint, is_outside: bool) -> Result<Vec<Endpoint>> {
     let status = api.list(record::COLLECTION).await.unwrap_or_default().iter().find_map(record::status);
     let servers: Vec<Endpoint> = match status {
-        Some(status) => {
-            status.masters.into_iter().filter(|master| master.phase == Phase::Active).map(|master| master.api).collect()
-        }
+        Some(status) => status
+            .as_seen_from(entry, is_outside)
+            .masters
+            .into_iter()
+            .filter(|master| master.phase == Phase::Active)
+            .map(|master| master.api)
+            .collect(),
         None => api.list(SLICES).await?.iter().flat_map(advertised).collect(),
     };
     anyhow::ensure!(!servers.is_empty(), "the cluster lists no API server");

@@ -11,13 +11,15 @@ use barque_core::certs::{Claims, KeyAlgorithm};
 use barque_core::identity::{Authority, Identity, KeyedCertificate};
 use barque_core::layout::Layout;
 use barque_core::node::{Host, NodeRecord, Role, loopback};
+use barque_core::secret::Secret;
+use barque_core::site::ExternalEtcd;
 use barque_core::state::StateCopy;
 use barque_core::stored::Stored;
 use barque_core::worker::{NodeSettings, WorkerCopy};
 use barque_host::files::{self, Entry};
 use barque_host::twin;
 use barque_pki::{issue, seal};
-use barque_plan::node_settings;
+use barque_plan::{node_settings, outbound};
 use jiff::{SignedDuration, Timestamp};
 
 #[derive(Debug, Clone)]
@@ -110,7 +112,14 @@ impl Node {
 }
 
 pub fn worker_shelf(node: &NodeRecord, settings: &NodeSettings) -> Shelf {
-    Shelf::new(node.programs.clone(), Wanted { kubernetes: settings.version, etcd: EtcdWanted::Any })
+    Shelf {
+        proxy: proxy(settings),
+        ..Shelf::new(node.programs.clone(), Wanted { kubernetes: settings.version, etcd: EtcdWanted::Any })
+    }
+}
+
+pub fn proxy(settings: &NodeSettings) -> Option<barque_artifacts::Proxy> {
+    Some(barque_artifacts::Proxy { url: outbound::proxy_url(settings)?, exceptions: outbound::no_proxy(settings, "") })
 }
 
 impl WorkerRecords {
@@ -153,15 +162,19 @@ impl Records {
 
     pub fn shelf(&self) -> Shelf {
         let state = &self.copy.state;
-        Shelf::new(
-            self.node.programs.clone(),
-            Wanted { kubernetes: state.spec.version, etcd: EtcdWanted::SeriesOf(state.etcd_version) },
-        )
+        let proxy = self.identity().ok().and_then(|identity| proxy(&node_settings::of(state, &identity, None)));
+        Shelf {
+            proxy,
+            ..Shelf::new(
+                self.node.programs.clone(),
+                Wanted { kubernetes: state.spec.version, etcd: EtcdWanted::SeriesOf(state.etcd_version) },
+            )
+        }
     }
 
     /// A command's own connection to etcd.
     pub async fn store(&self) -> Result<Store> {
-        connect(&self.identity()?, self.copy.state.active()).await
+        connect(&self.identity()?, self.copy.state.spec.etcd.external.as_ref(), self.copy.state.active()).await
     }
 }
 
@@ -181,7 +194,23 @@ pub fn etcd_credentials(identity: &Identity) -> Result<Credentials> {
     Ok(Credentials::new(&identity.etcd_ca.trusted, &passing_certificate(&identity.etcd_ca, &[])?)?)
 }
 
-pub async fn connect<'a>(identity: &Identity, masters: impl IntoIterator<Item = &'a Host>) -> Result<Store> {
+pub async fn connect<'a>(
+    identity: &Identity,
+    external: Option<&ExternalEtcd>,
+    masters: impl IntoIterator<Item = &'a Host>,
+) -> Result<Store> {
+    if let Some(etcd) = external {
+        let file = |digest: &String| {
+            identity.files.get(digest).map(Secret::expose).context("a file of spec.etcd.external is missing")
+        };
+        let client = barque_pki::inspect::pair(file(&etcd.cert_file)?, file(&etcd.key_file)?)
+            .context("spec.etcd.external's certFile and keyFile")?;
+        return Ok(Store::connect(
+            &etcd.endpoints,
+            &Credentials::new(file(&etcd.ca_file)?, &client).context("spec.etcd.external's caFile")?,
+        )
+        .await?);
+    }
     let addresses: Vec<_> = masters.into_iter().map(Host::etcd_client).collect();
     Ok(Store::connect(&addresses, &etcd_credentials(identity)?).await?)
 }

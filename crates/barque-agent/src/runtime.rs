@@ -120,7 +120,7 @@ async fn supervise(
     let mut slots = Slots::new(base, components.iter().copied());
     let (mut access, mut stocked, mut cni) = (base.access.subscribe(), stocked.subscribe(), cni.subscribe());
     let mut derived: Option<(Facts, Vec<File>)> = None;
-    let mut has_seen_api = false;
+    let (mut has_seen_api, mut has_warned) = (false, false);
     loop {
         slots.reap();
         let (held, stock) = (access.borrow_and_update().clone(), stocked.borrow_and_update().clone());
@@ -139,6 +139,19 @@ async fn supervise(
             (facts, files)
         });
         let network_file = cni.borrow_and_update().clone();
+        let is_unused = |folder: &PathBuf| files.iter().all(|file| !file.path.starts_with(folder));
+        files::list(&base.layout.registries())
+            .unwrap_or_default()
+            .into_iter()
+            .filter(is_unused)
+            .for_each(|folder| drop(files::remove_tree(&folder)));
+        let is_unheard =
+            kubelet.host_runtime.is_some() && (!held.settings.registries.is_empty() || held.settings.proxy.is_some());
+        if std::mem::replace(&mut has_warned, is_unheard) != is_unheard && is_unheard {
+            tracing::warn!(
+                "spec.registries and spec.proxy do not reach this host's own container runtime; configure that yourself"
+            );
+        }
         files.iter().chain(&network_file).for_each(|file| base.keeper.borrow_mut().excuse(&file.path));
         let linked = link_helpers(base, kubelet, stock.as_ref());
         let rendered =

@@ -125,7 +125,7 @@ impl<'a> Slots<'a> {
                     |program| base.programs.path_for(program, release(component)),
                 ) {
                     Ok(_) if action == Action::Restart => slot.stop(),
-                    Ok(program) => slot.start(&program, &arguments(component)),
+                    Ok(program) => slot.start(&program, &arguments(component), &base.access.borrow().settings),
                     Err(reason) => waiting = Some(reason),
                 },
             }

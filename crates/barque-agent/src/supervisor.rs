@@ -6,8 +6,10 @@ use std::time::{Duration, Instant};
 use barque_core::layout::Layout;
 use barque_core::process::Component;
 use barque_core::report::ComponentReport;
+use barque_core::worker::NodeSettings;
 use barque_host::logs;
 use barque_host::process::{self, Process};
+use barque_plan::outbound;
 use barque_plan::supervise::{self, STEADY_RUN};
 
 use crate::health::Health;
@@ -223,8 +225,14 @@ impl Slot {
         at.filter(|&at| Instant::now() < at)
     }
 
-    pub fn start(&mut self, program: &Path, arguments: &[String]) {
+    pub fn start(&mut self, program: &Path, arguments: &[String], settings: &NodeSettings) {
         let mut command = command(self.component, &self.owner, program, arguments);
+        if self.component == Component::Containerd {
+            let from_shell = std::env::var("NO_PROXY").or_else(|_| std::env::var("no_proxy")).unwrap_or_default();
+            command.envs(["NO_PROXY", "no_proxy"].map(|name| (name, outbound::no_proxy(settings, &from_shell))));
+            outbound::proxy_url(settings)
+                .inspect(|url| _ = command.envs(["HTTPS_PROXY", "HTTP_PROXY"].map(|name| (name, url.expose()))));
+        }
         command.env(STAMP, &self.wanted_stamp);
         self.log_offset = log_length(&self.log);
         match Process::spawn(command, &self.log) {

@@ -4,15 +4,15 @@ pub mod credentials;
 
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use barque_cluster::api::Api;
 use barque_core::certs::Ca;
 use barque_core::report::{AgentStatus, Report, Standing};
-use barque_core::worker::WorkerCopy;
+use barque_core::worker::{NodeSettings, WorkerCopy};
 use barque_plan::files::{File, PUBLIC};
-use barque_plan::node_settings;
 use barque_plan::node_settings::{CONFIG_MAP, config_map_path};
 use barque_plan::nodes::{self, PROGRESS_ANNOTATION, REPORT_ANNOTATION};
+use barque_plan::{node_settings, tokens};
 use serde_json::{Value, json};
 use tokio::net::UnixListener;
 use tokio::sync::Notify;
@@ -110,18 +110,34 @@ async fn keep_files(base: &Base) -> ! {
     }
 }
 
+/// A missing or damaged list changes nothing: the saved one still leads to the masters.
+async fn published_settings(base: &Base, api: &Api) -> Result<Option<NodeSettings>> {
+    let published = api
+        .get(&config_map_path(CONFIG_MAP))
+        .await?
+        .and_then(|map| node_settings::from_bulletin(&map, &base.host().name).ok());
+    let Some(mut settings) = published.filter(|settings| !settings.servers.is_empty()) else { return Ok(None) };
+    let mut known = base.access.borrow().settings.secrets.clone();
+    if settings.secret_digests().any(|digest| !known.contains_key(digest)) {
+        let secret = api.get(&format!("{}/{}", tokens::SECRETS, node_settings::SECRET)).await?.unwrap_or_default();
+        known = serde_json::from_str(&tokens::field(&secret, node_settings::SECRET_KEY).unwrap_or_default())?;
+    }
+    let pick = |digest: &String| {
+        Ok((digest.clone(), known.get(digest).context("the masters have not published it yet")?.clone()))
+    };
+    settings.secrets = settings.secret_digests().map(pick).collect::<Result<_>>()?;
+    Ok(Some(settings))
+}
+
 async fn follow_settings(base: &Base, api: &Api) -> ! {
     let wake = Notify::new();
     let take = async {
         loop {
             wake.notified().await;
-            match api.get(&config_map_path(CONFIG_MAP)).await {
-                // A missing or damaged list changes nothing: the saved one still leads to the masters.
-                Ok(map) => {
-                    let published = map.and_then(|map| node_settings::from_bulletin(&map, &base.host().name).ok());
+            match published_settings(base, api).await {
+                Ok(published) => {
                     published
                         .into_iter()
-                        .filter(|settings| !settings.servers.is_empty())
                         .for_each(|settings| update(&base.access, |access| access.settings = settings));
                     base.is_informed.set(true);
                 }

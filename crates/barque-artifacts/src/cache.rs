@@ -47,7 +47,7 @@ pub(crate) struct Entry {
     package: Package,
 }
 
-fn copy_and_hash(from: &mut dyn Read, to: &mut dyn Write) -> io::Result<String> {
+pub(crate) fn copy_and_hash(from: &mut dyn Read, to: &mut dyn Write) -> io::Result<String> {
     let (mut context, mut buffer) = (digest::Context::new(&digest::SHA256), vec![0; 1 << 20]);
     let mut from = from.take(LARGEST_DOWNLOAD + 1);
     loop {
@@ -62,7 +62,7 @@ fn copy_and_hash(from: &mut dyn Read, to: &mut dyn Write) -> io::Result<String> 
     }
 }
 
-fn sha256_of(path: &Path) -> io::Result<String> {
+pub fn sha256_of(path: &Path) -> io::Result<String> {
     copy_and_hash(&mut File::open(path)?, &mut io::sink())
 }
 
@@ -117,8 +117,13 @@ impl Entry {
     }
 
     /// Downloads, verifies and unpacks the package, unless another command has just done so.
-    pub(crate) async fn fetch(&self, program: Program, observer: &dyn Observer) -> Result<(), Failure> {
-        let client = download::client()?;
+    pub(crate) async fn fetch(
+        &self,
+        program: Program,
+        proxy: Option<&download::Proxy>,
+        observer: &dyn Observer,
+    ) -> Result<(), Failure> {
+        let client = download::client(proxy)?;
         // Before the lock: an unreachable source then fails all programs at once, not each in turn.
         let expected = download::expected_sha256(&client, &self.package).await?;
         let _lock = self.lock().await?;

@@ -26,11 +26,25 @@ fn builder() -> reqwest::ClientBuilder {
         .user_agent(concat!("barque/", env!("CARGO_PKG_VERSION")))
 }
 
-pub(crate) fn client() -> Result<Client, Failure> {
+/// In place of what the variables say.
+#[derive(Debug, Clone)]
+pub struct Proxy {
+    pub url: Secret,
+    pub exceptions: String,
+}
+
+pub(crate) fn through(proxy: Option<&Proxy>) -> reqwest::ClientBuilder {
+    let chosen = proxy.and_then(|proxy| {
+        Some(reqwest::Proxy::all(proxy.url.expose()).ok()?.no_proxy(reqwest::NoProxy::from_string(&proxy.exceptions)))
+    });
+    chosen.into_iter().fold(builder(), reqwest::ClientBuilder::proxy)
+}
+
+pub(crate) fn client(proxy: Option<&Proxy>) -> Result<Client, Failure> {
     // A host without root certificates can still use a plain-HTTP mirror.
-    builder()
+    through(proxy)
         .build()
-        .or_else(|_| builder().tls_certs_only([]).build())
+        .or_else(|_| through(proxy).tls_certs_only([]).build())
         .map_err(|error| Failure::Transfer(barque_core::causes(&error)))
 }
 

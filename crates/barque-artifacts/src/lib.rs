@@ -1,16 +1,19 @@
 //! Finds, downloads and verifies the programs that barque runs.
 
 pub mod backup;
+pub mod bundle;
 mod cache;
 mod catalogue;
 mod download;
+pub mod registry;
 mod shelf;
 mod unpack;
 
+pub use cache::sha256_of;
 pub use catalogue::{Arch, EtcdWanted, Program, Wanted, default_kubernetes, tested_in, version_note};
-pub use download::fetch_text;
+pub use download::{Proxy, fetch_text};
 pub use shelf::{Found, Missing, Shelf};
-pub use unpack::decompressed;
+pub use unpack::{decompressed, is_image_archive};
 
 /// Hears how downloads go. The library itself prints nothing.
 pub trait Observer: Sync {

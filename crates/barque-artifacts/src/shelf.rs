@@ -1,4 +1,4 @@
-//! The search for a program: the operator's folder, then the cache, then each source.
+//! The search for a program: the operator's folder, then bundles, then the cache, then each source.
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -52,6 +52,7 @@ pub struct Shelf {
     pub settings: ProgramSettings,
     pub wanted: Wanted,
     pub arch: Option<Arch>,
+    pub proxy: Option<crate::Proxy>,
 }
 
 async fn version_of(program: Program, path: &Path) -> Result<Version, String> {
@@ -67,7 +68,7 @@ async fn version_of(program: Program, path: &Path) -> Result<Version, String> {
 
 impl Shelf {
     pub fn new(settings: ProgramSettings, wanted: Wanted) -> Self {
-        Self { settings, wanted, arch: Arch::of_this_machine() }
+        Self { settings, wanted, arch: Arch::of_this_machine(), proxy: None }
     }
 
     /// The same places, for another release of Kubernetes.
@@ -104,7 +105,8 @@ impl Shelf {
 
     async fn get_named_or_published(&self, program: Program, observer: &dyn Observer) -> Result<Found, Missing> {
         let mut attempts = Vec::new();
-        if let Some(bin_dir) = &self.settings.bin_dir {
+        let bundle = Some(self.settings.bundle("bin")).filter(|folder| folder.exists());
+        for bin_dir in self.settings.bin_dir.iter().chain(&bundle) {
             match self.in_bin_dir(bin_dir, program).await {
                 Ok(found) => return Ok(found),
                 Err(reason) => attempts.push(format!("{}: {reason}", bin_dir.display())),
@@ -128,7 +130,7 @@ impl Shelf {
         }
         for (publisher, offer) in offers {
             let reason = match offer {
-                Ok(entry) => match entry.fetch(program, observer).await {
+                Ok(entry) => match entry.fetch(program, self.proxy.as_ref(), observer).await {
                     Ok(()) => {
                         attempts.iter().for_each(|attempt| {
                             observer.note(&format!("{program} came from {publisher}, not {attempt}"))

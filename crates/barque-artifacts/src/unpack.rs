@@ -46,3 +46,7 @@ pub fn decompressed(path: &Path) -> io::Result<Box<dyn Read + Send>> {
         _ => Box::new(file),
     })
 }
+
+pub fn is_image_archive(path: &Path) -> bool {
+    [".tar", ".tar.gz", ".tgz", ".tar.zst"].iter().any(|suffix| path.to_string_lossy().ends_with(suffix))
+}

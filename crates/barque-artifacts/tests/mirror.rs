@@ -81,6 +81,7 @@ fn shelf(cache: &Path, sources: &str) -> Shelf {
         settings,
         wanted: Wanted { kubernetes: default_kubernetes(), etcd: EtcdWanted::Supported },
         arch: Some(Arch::Amd64),
+        proxy: None,
     }
 }
 

@@ -1,6 +1,7 @@
 //! The Kubernetes API, as JSON. Untyped objects keep the fields of newer releases.
 
 mod exec;
+mod manifests;
 mod watch;
 
 use std::time::Duration;
@@ -97,6 +98,10 @@ impl Api {
     /// The CAs that the server is checked against, in PEM.
     pub fn ca(&self) -> Option<String> {
         self.route.ca().map(str::to_owned)
+    }
+
+    pub fn endpoint(&self) -> &Endpoint {
+        &self.route.server
     }
 
     /// The URL that requests go to.
@@ -223,13 +228,17 @@ fn unless_missing(outcome: Result<Value, Error>) -> Result<Option<Value>, Error>
     }
 }
 
-/// Right for the kinds that barque writes, whose plurals all add an `s`.
+/// Right for the kinds that barque itself writes, whose plurals are regular.
 fn collection_of(object: &Value) -> String {
     let version = object["apiVersion"].as_str().unwrap_or_default();
     let root = if version.contains('/') { "apis" } else { "api" };
     let namespace =
         object["metadata"]["namespace"].as_str().map(|name| format!("/namespaces/{name}")).unwrap_or_default();
-    format!("/{root}/{version}{namespace}/{}s", object["kind"].as_str().unwrap_or_default().to_ascii_lowercase())
+    let kind = object["kind"].as_str().unwrap_or_default().to_ascii_lowercase();
+    format!(
+        "/{root}/{version}{namespace}/{}s",
+        kind.strip_suffix('y').map_or_else(|| kind.clone(), |stem| format!("{stem}ie"))
+    )
 }
 
 pub fn path_of(object: &Value) -> String {

@@ -2,11 +2,11 @@
 
 mod wire;
 
-use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
 use barque_core::identity::KeyedCertificate;
+use barque_core::names::Endpoint;
 use barque_core::state::EtcdMember;
 use futures_util::stream::{self, Stream, StreamExt};
 use http::uri::PathAndQuery;
@@ -30,7 +30,7 @@ const UPKEEP_TIMEOUT: Duration = Duration::from_secs(600);
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
 #[error("etcd at {address}: {message}")]
 pub struct Error {
-    pub address: SocketAddr,
+    pub address: Endpoint,
     pub message: String,
 }
 
@@ -85,7 +85,7 @@ impl Status {
 #[derive(Clone)]
 pub struct Client {
     channel: Channel,
-    address: SocketAddr,
+    address: Endpoint,
 }
 
 /// Tells that something under a prefix has changed.
@@ -122,14 +122,15 @@ fn needing_leader<T>(message: T) -> Request<T> {
 
 impl Client {
     /// Connects on first use, and again after a failure.
-    pub fn new(address: SocketAddr, credentials: &Credentials) -> Self {
-        let tls = credentials.0.clone();
+    pub fn new(address: impl Into<Endpoint>, credentials: &Credentials) -> Self {
+        let address = address.into();
+        let (tls, host, port) = (credentials.0.clone(), address.host.to_string(), address.port);
         let connector = tower::service_fn(move |_| {
-            let tls = tls.clone();
+            let (tls, host) = (tls.clone(), host.clone());
             async move {
-                let tcp = TcpStream::connect(address).await?;
+                let tcp = TcpStream::connect((host.as_str(), port)).await?;
                 tcp.set_nodelay(true)?;
-                tls.connect(address.ip().into(), tcp).await.map(TokioIo::new)
+                tls.connect(host.try_into().map_err(std::io::Error::other)?, tcp).await.map(TokioIo::new)
             }
         });
         let endpoint = tonic::transport::Endpoint::from_static("http://etcd").connect_timeout(TIMEOUT);
@@ -137,7 +138,7 @@ impl Client {
     }
 
     fn error(&self, message: &str) -> Error {
-        Error { address: self.address, message: message.trim_start_matches("etcdserver: ").into() }
+        Error { address: self.address.clone(), message: message.trim_start_matches("etcdserver: ").into() }
     }
 
     fn failure(&self, status: &tonic::Status) -> Error {

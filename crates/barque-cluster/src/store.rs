@@ -1,9 +1,9 @@
 //! barque's keys in etcd.
 
 use std::collections::BTreeMap;
-use std::net::SocketAddr;
 use std::time::Duration;
 
+use barque_core::names::Endpoint;
 use barque_core::node::Id;
 use barque_core::report::Report;
 use barque_core::state::{ClusterState, EtcdMember, Knock, Snapshot};
@@ -44,14 +44,15 @@ fn documents<T: Stored>(entries: &[Entry], prefix: &str) -> BTreeMap<Id, T> {
 
 impl Store {
     /// Prefers the earlier addresses, but a silent one delays the next only briefly.
-    pub async fn connect(addresses: &[SocketAddr], credentials: &Credentials) -> Result<Self, Error> {
+    pub async fn connect(addresses: &[impl Into<Endpoint> + Clone], credentials: &Credentials) -> Result<Self, Error> {
         use futures_util::stream::{FuturesUnordered, StreamExt};
-        let attempt = async |(rank, address): (u32, SocketAddr)| {
+        let attempt = async |(rank, address): (u32, Endpoint)| {
             tokio::time::sleep(HEAD_START * rank).await;
             let etcd = Client::new(address, credentials);
             etcd.read_prefix(STATE).await.map(|_| Self { etcd })
         };
-        let mut attempts: FuturesUnordered<_> = (0..).zip(addresses.iter().copied()).map(attempt).collect();
+        let mut attempts: FuturesUnordered<_> =
+            (0..).zip(addresses.iter().cloned().map(Into::into)).map(attempt).collect();
         let mut failures = Vec::new();
         while let Some(outcome) = attempts.next().await {
             match outcome {
@@ -59,7 +60,7 @@ impl Store {
                 Err(error) => failures.push(error),
             }
         }
-        failures.sort_by_key(|failure| failure.address);
+        failures.sort_by_key(|failure| failure.address.clone());
         Err(Error::NoQuorum(failures))
     }
 
@@ -93,7 +94,9 @@ impl Store {
 
     /// In the order that the membership planners need.
     pub async fn members_then_snapshot(&self) -> Result<(Vec<EtcdMember>, Snapshot), Error> {
-        Ok((self.etcd.members().await?, self.snapshot().await?))
+        let (members, snapshot) = (self.etcd.members().await?, self.snapshot().await?);
+        // An external etcd's members are none of barque's business.
+        Ok((if snapshot.state.has_own_etcd() { members } else { Vec::new() }, snapshot))
     }
 
     /// Stores the first state of an epoch, unless another founder has.

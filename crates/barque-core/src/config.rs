@@ -7,6 +7,29 @@ mod kubeadm;
 pub mod kubeconfig;
 mod own;
 mod shape;
+
+/// The Kubernetes objects in a file, read as kubectl reads them.
+pub fn objects(file: &str, bytes: &[u8]) -> Result<Vec<Value>, Invalid> {
+    let text = tree::decode(bytes).map_err(|reason| Invalid(format!("{file}: {reason}")))?;
+    let mut objects = Vec::new();
+    for document in tree::parse(&text).map_err(|(line, reason)| Invalid(format!("{file}:{line}: {reason}")))? {
+        let whole = shape::plain(&document, false).unwrap_or_default();
+        let is_list = whole["kind"].as_str().is_some_and(|kind| kind.ends_with("List")) && whole["items"].is_array();
+        for object in if is_list { whole["items"].as_array().cloned().unwrap_or_default() } else { vec![whole] } {
+            if ![&object["apiVersion"], &object["kind"], &object["metadata"]["name"]]
+                .iter()
+                .all(|field| field.is_string())
+            {
+                return Err(Invalid(format!(
+                    "{file}:{}: an object needs apiVersion, kind and metadata.name",
+                    document.line
+                )));
+            }
+            objects.push(object);
+        }
+    }
+    Ok(objects)
+}
 #[cfg(test)]
 mod tests;
 mod tree;
@@ -73,6 +96,9 @@ pub struct Config {
     spec: serde_json::Map<String, Value>,
     /// The shared files that it names, by digest, once [`Self::read_files`] has run.
     pub contents: std::collections::BTreeMap<String, crate::secret::Secret>,
+    /// The objects of each manifest as a JSON list, by digest, once [`Self::read_manifests`] has run.
+    pub manifests: std::collections::BTreeMap<String, crate::secret::Secret>,
+    pub inventory: crate::inventory::Inventory,
     /// From kubeadm's `stable-1.33`.
     pub series: Option<(u16, u16)>,
     pub cert_dir: Option<PathBuf>,
@@ -145,9 +171,25 @@ impl Config {
         read: impl Fn(&str) -> Result<(String, crate::secret::Secret), Invalid>,
     ) -> Result<(), Invalid> {
         let mut spec = Value::Object(std::mem::take(&mut self.spec));
-        let shared = spec["files"].as_object().into_iter().flatten().map(|(name, _)| format!("/files/{name}"));
-        let pointers: Vec<String> =
-            shared.chain(["/backup/passphraseFile", "/backup/s3/credentialsFile"].map(String::from)).collect();
+        let keys =
+            |map: &str| spec[map].as_object().into_iter().flatten().map(|(key, _)| key.clone()).collect::<Vec<_>>();
+        let of_registries = keys("registries")
+            .into_iter()
+            .flat_map(|name| ["ca", "passwordFile"].map(|key| format!("/registries/{name}/{key}")));
+        let fixed = [
+            "backup/passphraseFile",
+            "backup/s3/credentialsFile",
+            "proxy/passwordFile",
+            "etcd/external/caFile",
+            "etcd/external/certFile",
+            "etcd/external/keyFile",
+        ];
+        let pointers: Vec<String> = keys("files")
+            .iter()
+            .map(|name| format!("/files/{name}"))
+            .chain(of_registries)
+            .chain(fixed.map(|path| format!("/{path}")))
+            .collect();
         for pointer in pointers {
             // `config show` prints the digest of a file that the masters hold.
             if let Some(Value::String(path)) = spec.pointer_mut(&pointer)
@@ -162,11 +204,41 @@ impl Config {
         self.spec = spec.as_object().cloned().unwrap_or_default();
         if self.contents.values().map(|content| content.expose().len()).sum::<usize>() > LARGEST_SHARED_FILES {
             return Err(Invalid(format!(
-                "spec.files: the files are larger than {} KiB together",
+                "the files that the settings name are larger than {} KiB together",
                 LARGEST_SHARED_FILES >> 10
             )));
         }
         Ok(())
+    }
+
+    /// The same for manifests, of which `read` gives the objects.
+    pub fn read_manifests(
+        &mut self,
+        read: impl Fn(&str) -> Result<(String, crate::secret::Secret), Invalid>,
+    ) -> Result<(), Invalid> {
+        for entry in self.spec.get_mut("manifests").and_then(Value::as_array_mut).into_iter().flatten() {
+            if let Value::String(path) = entry
+                && !path.starts_with("sha256:")
+            {
+                let (digest, objects) = read(path).map_err(|reason| Invalid(format!("spec.manifests: {reason}")))?;
+                path.clone_from(&digest);
+                self.manifests.insert(digest, objects);
+            }
+        }
+        Ok(())
+    }
+
+    pub fn set(&mut self, key: &str, value: Value) {
+        self.spec.insert(key.into(), value);
+    }
+
+    pub fn get(&self, key: &str) -> Option<&Value> {
+        self.spec.get(key)
+    }
+
+    /// The cluster's part of it in barque's own form, for another host to read.
+    pub fn document(&self) -> Value {
+        json!({"apiVersion": "barque.dev/v1", "kind": "Cluster", "metadata": {"name": self.name}, "spec": self.spec})
     }
 
     /// `base`, with whatever the file sets.

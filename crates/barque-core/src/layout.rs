@@ -201,6 +201,24 @@ impl Layout {
         folders.map(within).into_iter().chain(kubeconfigs).chain(records.map(within)).collect()
     }
 
+    pub fn remembered_cluster(&self) -> PathBuf {
+        self.root.join("cluster.json")
+    }
+
+    /// For kubectl, on a machine that has built a cluster over SSH.
+    pub fn remembered_kubeconfig(&self) -> PathBuf {
+        self.root.join("cluster.conf")
+    }
+
+    pub fn registries(&self) -> PathBuf {
+        self.config_dir().join("registries")
+    }
+
+    /// `name` is `ca.crt`, `client.crt` or `client.key`.
+    pub fn external_etcd(&self, name: &str) -> PathBuf {
+        self.config_dir().join("external-etcd").join(name)
+    }
+
     pub fn kubectl_cache(&self) -> PathBuf {
         self.root.join("kubectl-cache")
     }

@@ -195,6 +195,20 @@ pub struct ClusterStatus {
     pub maintenance: BTreeSet<Name>,
 }
 
+impl ClusterStatus {
+    /// A client that came in by one master's public address can reach the others only by theirs.
+    #[must_use]
+    pub fn as_seen_from(mut self, entry: &Endpoint, is_outside: bool) -> Self {
+        let public = &self.settings.public_addresses;
+        if is_outside || public.values().any(|address| address == entry) {
+            self.masters
+                .iter_mut()
+                .for_each(|master| master.api = public.get(&master.name).unwrap_or(&master.api).clone());
+        }
+        self
+    }
+}
+
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct MasterStatus {

@@ -83,6 +83,12 @@ pub struct ProgramSettings {
     pub sources: Sources,
 }
 
+impl ProgramSettings {
+    /// Where bundles are unpacked: programs in `bin`, archives of images in `images`.
+    pub fn bundle(&self, part: &str) -> PathBuf {
+        self.cache_dir.join("bundle").join(part)
+    }
+}
 #[cfg(test)]
 mod tests {
     use super::*;

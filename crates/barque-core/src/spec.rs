@@ -14,6 +14,7 @@ use crate::names::{Endpoint, Name, San};
 use crate::network::{Ranges, nth_address};
 use crate::period::Period;
 use crate::process::Component;
+use crate::site::{ExternalEtcd, Proxy, Registry};
 use crate::version::Version;
 
 /// Go's TLS client refuses a certificate message over 256 KiB; this many names stay well below.
@@ -33,7 +34,7 @@ pub struct ClusterSpec {
     #[serde(default)]
     pub key_algorithm: KeyAlgorithm,
     #[serde(default, skip_serializing_if = "is_default")]
-    pub etcd: FlagsOnly,
+    pub etcd: EtcdSpec,
     #[serde(default, skip_serializing_if = "is_default")]
     pub controller_manager: FlagsOnly,
     #[serde(default, skip_serializing_if = "is_default")]
@@ -53,6 +54,24 @@ pub struct ClusterSpec {
     pub backup: BackupSpec,
     #[serde(default, skip_serializing_if = "is_default")]
     pub metrics: MetricsSpec,
+    /// Where each master is reached from outside a NAT.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub public_addresses: BTreeMap<Name, Endpoint>,
+    /// The digest of each. The objects are in a Secret of that name.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub manifests: Vec<String>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub registries: BTreeMap<String, Registry>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub proxy: Option<Proxy>,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default, deny_unknown_fields)]
+pub struct EtcdSpec {
+    pub extra_args: ExtraArgs,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub external: Option<ExternalEtcd>,
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -128,6 +147,16 @@ pub struct ApiServerSpec {
     pub cert_sans: BTreeSet<San>,
     #[serde(default, rename = "extraArgs", skip_serializing_if = "is_default")]
     pub extra_args: ExtraArgs,
+    /// How long a server that is to stop goes on serving while it reports itself unready.
+    #[serde(default, rename = "drainDelay", skip_serializing_if = "is_default")]
+    pub drain_delay: Option<Period>,
+}
+
+impl ApiServerSpec {
+    /// The default outlasts a probe of barque's own balancer.
+    pub fn drain_seconds(&self) -> i64 {
+        self.drain_delay.map_or(1, |delay| delay.0.as_secs())
+    }
 }
 
 /// Named as kubeadm names it, so that a mirror made for kubeadm serves barque too.
@@ -223,7 +252,7 @@ impl ClusterSpec {
             network: NetworkSpec::default_for(address),
             api_server: ApiServerSpec::default(),
             key_algorithm: KeyAlgorithm::default(),
-            etcd: FlagsOnly::default(),
+            etcd: EtcdSpec::default(),
             controller_manager: FlagsOnly::default(),
             scheduler: Passthrough::default(),
             kubelet: Passthrough::default(),
@@ -234,6 +263,10 @@ impl ClusterSpec {
             files: BTreeMap::new(),
             backup: BackupSpec::default(),
             metrics: MetricsSpec::default(),
+            public_addresses: BTreeMap::new(),
+            manifests: Vec::new(),
+            registries: BTreeMap::new(),
+            proxy: None,
         }
     }
 
@@ -244,17 +277,21 @@ impl ClusterSpec {
         self.dns.image.clone_from(&from.dns.image);
         self.backup.clone_from(&from.backup);
         self.metrics = from.metrics;
+        self.public_addresses.clone_from(&from.public_addresses);
+        self.manifests.clone_from(&from.manifests);
     }
 
     /// The digest of every file that is sealed with the identity, and the setting that names it.
     pub fn sealed_files(&self) -> impl Iterator<Item = (String, &String)> {
-        let of_backups = [
-            ("backup.passphraseFile", &self.backup.passphrase_file),
-            ("backup.s3.credentialsFile", &self.backup.s3.credentials_file),
-        ];
+        let external = self.etcd.external.iter().flat_map(|etcd| [&etcd.ca_file, &etcd.cert_file, &etcd.key_file]);
+        let of_backups = self.backup.passphrase_file.iter().chain(&self.backup.s3.credentials_file);
+        let named = |setting: &'static str| move |digest| (setting.to_owned(), digest);
         let shared = self.files.iter().map(|(name, digest)| (format!("files.{name}"), digest));
+        let for_nodes = crate::worker::secret_digests(&self.registries, self.proxy.as_ref());
         shared
-            .chain(of_backups.into_iter().filter_map(|(setting, digest)| Some((setting.to_owned(), digest.as_ref()?))))
+            .chain(of_backups.map(named("backup")))
+            .chain(external.map(named("etcd.external")))
+            .chain(for_nodes.map(named("registries or spec.proxy")))
     }
 
     pub fn extra_args(&self, component: Component) -> Option<&ExtraArgs> {
@@ -313,6 +350,19 @@ impl ClusterSpec {
         if self.certificates.lifetime.0.as_secs() < 60 {
             return Err(Invalid("certificates.lifetime must be at least 1m".into()));
         }
+        if !(1..=25).contains(&self.api_server.drain_seconds()) {
+            return Err(Invalid("apiServer.drainDelay must be between 1s and 25s".into()));
+        }
+        if self
+            .etcd
+            .external
+            .as_ref()
+            .is_some_and(|etcd| etcd.endpoints.is_empty() || !self.etcd.extra_args.0.is_empty())
+        {
+            return Err(Invalid("etcd.external needs endpoints, and takes no etcd.extraArgs".into()));
+        }
+        self.registries.iter().try_for_each(|(name, registry)| registry.validate(name))?;
+        self.proxy.iter().try_for_each(Proxy::validate)?;
         self.backup.validate()?;
         Component::ALL.into_iter().try_for_each(|component| self.validate_args(component))?;
         self.network.validate()

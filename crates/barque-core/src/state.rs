@@ -58,6 +58,10 @@ impl ClusterState {
         self.changes.current.as_ref().filter(is_moved).and_then(|change| change.to.as_ref()).unwrap_or(&self.spec)
     }
 
+    pub fn has_own_etcd(&self) -> bool {
+        self.spec.etcd.external.is_none()
+    }
+
     /// The settings in force, and those that are on their way.
     pub fn specs(&self) -> impl Iterator<Item = &ClusterSpec> {
         self.changes.current.iter().flat_map(|change| &change.to).chain(&self.changes.wanted).chain([&self.spec])
@@ -151,6 +155,7 @@ impl EtcdMember {
 pub struct JoinTicket {
     pub identity: Identity,
     pub masters: Vec<Host>,
+    pub external_etcd: Option<crate::site::ExternalEtcd>,
 }
 
 impl Stored for JoinTicket {

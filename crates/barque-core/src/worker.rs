@@ -1,10 +1,14 @@
 //! What a node needs to know in order to run pods.
 
+use std::collections::BTreeMap;
+
 use serde::{Deserialize, Serialize};
 
 use crate::change::Position;
 use crate::identity::KeyedCertificate;
 use crate::names::{Endpoint, Name};
+use crate::secret::Secret;
+use crate::site::{Proxy, Registry};
 use crate::spec::{NetworkSpec, Passthrough};
 use crate::stored::Stored;
 use crate::version::Version;
@@ -31,6 +35,29 @@ pub struct NodeSettings {
     pub token_key: Option<String>,
     pub position: Position,
     pub metrics: crate::spec::MetricsSpec,
+    pub registries: BTreeMap<String, Registry>,
+    pub proxy: Option<Proxy>,
+    /// The files that those two name, by digest. They are published apart, in a Secret.
+    pub secrets: BTreeMap<String, Secret>,
+}
+
+pub fn secret_digests<'a>(
+    registries: &'a BTreeMap<String, Registry>,
+    proxy: Option<&'a Proxy>,
+) -> impl Iterator<Item = &'a String> {
+    let of_registries = registries.values().flat_map(|registry| registry.ca.iter().chain(&registry.password_file));
+    of_registries.chain(proxy.and_then(|proxy| proxy.password_file.as_ref()))
+}
+
+impl NodeSettings {
+    pub fn secret_digests(&self) -> impl Iterator<Item = &String> {
+        secret_digests(&self.registries, self.proxy.as_ref())
+    }
+
+    /// Without the file's line ending.
+    pub fn password(&self, digest: Option<&String>) -> Option<&str> {
+        Some(self.secrets.get(digest?)?.expose().trim_start_matches('\u{feff}').trim_end_matches(['\r', '\n']))
+    }
 }
 
 impl Stored for NodeSettings {

@@ -62,6 +62,12 @@ pub fn scratch(folder: &Path) -> Result<File, Error> {
     tempfile::tempfile_in(folder).on("create a file in", folder)
 }
 
+/// A folder in `folder` that goes when it is dropped.
+pub fn scratch_dir(folder: &Path) -> Result<tempfile::TempDir, Error> {
+    create_dir(folder)?;
+    tempfile::tempdir_in(folder).on("create a folder in", folder)
+}
+
 /// Points `link` at `target` in one step, unless it does already.
 pub fn link(link: &Path, target: &Path) -> Result<(), Error> {
     if fs::read_link(link).is_ok_and(|found| found == target) {

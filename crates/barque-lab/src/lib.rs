@@ -14,6 +14,7 @@ mod kit;
 pub mod kubeadm;
 mod lab;
 mod parts;
+pub mod sshd;
 mod writer;
 use std::time::{Duration, Instant};
 

@@ -60,6 +60,9 @@ pub fn explained_api_names<'a>(
     for master in masters {
         master.names().into_iter().for_each(|name| add(name, &format!("master {}", master.name)));
     }
+    spec.public_addresses
+        .iter()
+        .for_each(|(master, public)| add(public.host.clone(), &format!("public address of {master}")));
     spec.api_server.cert_sans.iter().for_each(|name| add(name.clone(), "extra"));
     names
 }

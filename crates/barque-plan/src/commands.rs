@@ -153,9 +153,17 @@ fn api_server(flags: &mut Flags<'_>, context: &Context<'_>) {
     flags.set("authentication-token-webhook-cache-ttl", "0s");
     flags.set("enable-bootstrap-token-auth", true);
     flags.set("encryption-provider-config", layout.encryption_config().display());
-    flags.set("etcd-servers", format_args!("https://{}", loopback(host.ports.etcd_client)));
-    flags.ca("etcd-cafile", Ca::Etcd);
-    flags.leaf("etcd-certfile", "etcd-keyfile", leaf::ETCD_API_CLIENT);
+    if let Some(etcd) = &context.spec(Component::ApiServer).etcd.external {
+        flags.set("etcd-servers", etcd.endpoints.iter().map(|endpoint| endpoint.url()).collect::<Vec<_>>().join(","));
+        for (flag, file) in [("etcd-cafile", "ca.crt"), ("etcd-certfile", "client.crt"), ("etcd-keyfile", "client.key")]
+        {
+            flags.set(flag, layout.external_etcd(file).display());
+        }
+    } else {
+        flags.set("etcd-servers", format_args!("https://{}", loopback(host.ports.etcd_client)));
+        flags.ca("etcd-cafile", Ca::Etcd);
+        flags.leaf("etcd-certfile", "etcd-keyfile", leaf::ETCD_API_CLIENT);
+    }
     flags.ca("client-ca-file", Ca::Cluster);
     flags.leaf("tls-cert-file", "tls-private-key-file", leaf::API_SERVER);
     flags.leaf("kubelet-client-certificate", "kubelet-client-key", leaf::KUBELET_CLIENT);
@@ -173,7 +181,10 @@ fn api_server(flags: &mut Flags<'_>, context: &Context<'_>) {
     flags.set("service-cluster-ip-range", network.services);
     // The delay outlasts a balancer's probe, and without the grace, watches hold a stop for 60 s.
     // `shutdown-send-retry-after` stays off: it tells clients to wait 5 s, while two other servers are free.
-    flags.set("shutdown-delay-duration", "1s");
+    flags.set(
+        "shutdown-delay-duration",
+        format_args!("{}s", context.spec(Component::ApiServer).api_server.drain_seconds()),
+    );
     flags.set("shutdown-watch-termination-grace-period", "1s");
 }
 

@@ -15,6 +15,15 @@ pub fn next(data: &ClusterState, host: &Host, latest_known: u64, now: Timestamp)
     state.masters = vec![Master { host: host.clone(), phase: Phase::Active, identity: Sealed(String::new()) }];
     (state.generation, state.turn, state.is_superseded) = (0, None, false);
     state.identity_digest.clear();
+    // The data is now this master's own, wherever it was kept before.
+    let changes = &mut state.changes;
+    changes
+        .current
+        .iter_mut()
+        .flat_map(|change| &mut change.to)
+        .chain(&mut changes.wanted)
+        .chain([&mut state.spec])
+        .for_each(|spec| spec.etcd.external = None);
     state.changes.requests.maintenance.clear();
     // The backup before an upgrade is restored in order to be rid of that upgrade.
     if matches!(

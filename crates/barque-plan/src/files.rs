@@ -114,6 +114,15 @@ pub fn configuration(
                 .map(|content| File::new(layout.shared_files().join(name.as_str()), content.expose(), PRIVATE, &[])),
         );
     }
+    if let Some(etcd) = &state.spec_for(Stage::ApiServers, Some(&host.name)).etcd.external {
+        for (name, digest) in
+            [("ca.crt", &etcd.ca_file), ("client.crt", &etcd.cert_file), ("client.key", &etcd.key_file)]
+        {
+            files.extend(identity.files.get(digest).map(|content| {
+                File::new(layout.external_etcd(name), content.expose(), PRIVATE, &[Component::ApiServer])
+            }));
+        }
+    }
     let mut add = |user: &str, port: u16, credentials: Credentials<'_>, readers: &'static [Component]| {
         let config = kubeconfig::for_user(&state.name, &loopback(port).into(), ca, user, &credentials);
         files.push(File::new(layout.kubeconfig(user), &yaml::to_string(&config), PRIVATE, readers));

@@ -19,6 +19,7 @@ use crate::commands::{self, Flags};
 use crate::files::{File, PRIVATE, PUBLIC};
 use crate::kubeconfig::{self, Credentials};
 use crate::nodes::{self, AGENT_LABEL};
+use crate::outbound::{self, quoted};
 use crate::routes::BRIDGE;
 
 pub const KUBELET_PORT: u16 = 10250;
@@ -52,6 +53,10 @@ pub struct Context<'a> {
     pub kubelet: &'a KubeletHost,
     pub settings: &'a NodeSettings,
     pub facts: &'a Facts,
+}
+
+pub fn pause_image(repository: &str) -> String {
+    format!("{repository}/pause:{PAUSE_TAG}")
 }
 
 pub fn runtime_socket(kubelet: &KubeletHost) -> &Path {
@@ -127,11 +132,12 @@ impl Context<'_> {
             File::new(layout.config_of(Kubelet), &yaml::to_string(&self.kubelet_config(&resolver)), PUBLIC, &[Kubelet]),
         ];
         files.extend(own_resolver);
+        files.extend(outbound::registry_files(layout, self.settings));
         files.extend(
             self.kubelet
                 .host_runtime
                 .is_none()
-                .then(|| File::new(layout.config_of(Containerd), &self.containerd_config(), PUBLIC, &[])),
+                .then(|| File::new(layout.config_of(Containerd), &self.containerd_config(), PRIVATE, &[])),
         );
         files.extend(
             self.settings.network.kube_proxy.then(|| {
@@ -204,8 +210,11 @@ impl Context<'_> {
     }
 
     fn containerd_config(&self) -> String {
-        // A JSON string is also a TOML string.
-        let quoted = |text: &dyn std::fmt::Display| Value::from(text.to_string()).to_string();
+        let registries = if self.settings.registries.is_empty() {
+            "/etc/containerd/certs.d".into()
+        } else {
+            self.layout.registries()
+        };
         format!(
             r#"version = 2
 root = {root}
@@ -223,17 +232,19 @@ restrict_oom_score_adj = {restricted}
 bin_dir = "{plugins}"
 
 [plugins."io.containerd.grpc.v1.cri".registry]
-config_path = "/etc/containerd/certs.d"
+config_path = {registries}
 
 [plugins."io.containerd.grpc.v1.cri".containerd.runtimes.runc]
 runtime_type = "io.containerd.runc.v2"
 options = {{ SystemdCgroup = {systemd} }}
-"#,
+{logins}"#,
+            registries = quoted(&registries.display()),
+            logins = outbound::registry_logins(self.settings),
             root = quoted(&self.layout.containerd_data().display()),
             run = system::RUN,
             plugins = system::CNI_PROGRAMS[0],
             socket = system::CONTAINERD_SOCKET,
-            pause = quoted(&format_args!("{}/pause:{PAUSE_TAG}", self.settings.image_repository)),
+            pause = quoted(&pause_image(&self.settings.image_repository)),
             restricted = !self.facts.may_lower_oom_scores,
             systemd = self.uses_systemd(),
         )

@@ -14,6 +14,9 @@ use crate::nodes::AGENT_LABEL;
 use crate::objects::{self, config_map, in_system};
 
 pub const CONFIG_MAP: &str = "barque-nodes";
+/// Nodes may read it, and tokens may not.
+pub const SECRET: &str = "barque-node-secrets";
+pub const SECRET_KEY: &str = "files.json";
 const CONFIG_KEY: &str = "settings.json";
 const NEXT_KEY: &str = "next.json";
 const MOVED_KEY: &str = "moved";
@@ -37,13 +40,27 @@ pub fn of(state: &ClusterState, identity: &Identity, node: Option<&Name>) -> Nod
             is_moved: change.zip(node).is_some_and(|(change, node)| change.has_moved(Stage::Nodes, node)),
             fetch: fetching.and_then(|change| Some(change.to.as_ref()?.version)),
         },
+        secrets: secrets(state, identity),
         ..planned(&state.name, state.spec_for(Stage::Nodes, node))
     }
 }
 
+/// The registries' and the proxy's files, of the settings in force and of those on their way.
+pub fn secrets(
+    state: &ClusterState,
+    identity: &Identity,
+) -> std::collections::BTreeMap<String, barque_core::secret::Secret> {
+    let digests =
+        state.specs().flat_map(|spec| barque_core::worker::secret_digests(&spec.registries, spec.proxy.as_ref()));
+    digests.filter_map(|digest| Some((digest.clone(), identity.files.get(digest)?.clone()))).collect()
+}
+
 /// The data of the ConfigMap that workers follow. During a change it has a second version, for those that have moved.
 pub fn bulletin(state: &ClusterState, identity: &Identity) -> Value {
-    let text = |node| String::from_utf8_lossy(&of(state, identity, node).encode()).into_owned();
+    let text = |node| {
+        String::from_utf8_lossy(&NodeSettings { secrets: Default::default(), ..of(state, identity, node) }.encode())
+            .into_owned()
+    };
     let mut data = json!({CONFIG_KEY: text(None)});
     if let Some(change) =
         state.changes.current.as_ref().filter(|change| change.stage() == Some(Stage::Nodes) && !change.moved.is_empty())
@@ -81,6 +98,9 @@ pub fn planned(name: &Name, spec: &ClusterSpec) -> NodeSettings {
         token_key: None,
         position: Position::default(),
         metrics: spec.metrics,
+        registries: spec.registries.clone(),
+        proxy: spec.proxy.clone(),
+        secrets: Default::default(),
     }
 }
 
@@ -245,5 +265,8 @@ pub fn from_kubeadm(
         token_key: None,
         position: Position::default(),
         metrics: Default::default(),
+        registries: Default::default(),
+        proxy: None,
+        secrets: Default::default(),
     })
 }

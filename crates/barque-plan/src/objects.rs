@@ -99,6 +99,12 @@ pub fn foundation(state: &ClusterState, server: &Endpoint) -> Vec<Value> {
         node_settings::CONFIG_MAP,
         &[joiners.clone(), nodes.clone()],
     ));
+    objects.extend(may_get(
+        &in_system("barque:node-secrets"),
+        "secrets",
+        node_settings::SECRET,
+        std::slice::from_ref(&nodes),
+    ));
     for (role, map) in node_settings::published(state, server) {
         objects.extend(may_get(
             &in_system(role),

@@ -157,7 +157,10 @@ mod tests {
     use super::*;
     use crate::samples;
 
-    fn record(uid: &str, generation: i64, revision: u64, mut spec: Value) -> Value { if spec.is_object() && spec["version"].is_null() { spec["version"] = "1.34.3".into(); }
+    fn record(uid: &str, generation: i64, revision: u64, mut spec: Value) -> Value {
+        if spec.is_object() && spec["version"].is_null() {
+            spec["version"] = "1.34.3".into();
+        }
         json!({"metadata": {"uid": uid, "generation": generation, "resourceVersion": revision.to_string()}, "spec": spec})
     }
 

@@ -50,7 +50,16 @@ pub fn of_master(
 pub fn of_node(component: Component, settings: &NodeSettings, credentials: &str, brief_leaf: Option<&str>) -> Secret {
     let client = json!([settings.version, settings.ca, credentials, brief_leaf]);
     match component {
-        Component::Containerd => json!([settings.image_repository]),
+        Component::Containerd => {
+            let logins = crate::outbound::registry_logins(settings);
+            json!([
+                settings.image_repository,
+                settings.registries,
+                logins,
+                settings.proxy,
+                crate::outbound::proxy_url(settings)
+            ])
+        }
         // A kubelet keeps pods' tokens in memory, and fetches them all anew when it starts.
         Component::Kubelet => json!([client, settings.kubelet, settings.token_key]),
         Component::KubeProxy => json!([client, settings.kube_proxy]),

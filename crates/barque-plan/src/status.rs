@@ -95,8 +95,16 @@ pub fn halt(cluster: &ClusterStatus) -> Option<String> {
 }
 
 pub fn faults(cluster: &ClusterStatus) -> Vec<String> {
-    let of_masters =
-        cluster.masters.iter().filter_map(|master| Some(format!("{}: {}", master.name, fault(master, cluster)?)));
+    let of_master = |master: &MasterStatus| {
+        let first = fault(master, cluster);
+        let problems = master
+            .report
+            .iter()
+            .flat_map(|report| report.problems.clone())
+            .filter(|problem| Some(problem) != first.as_ref());
+        first.clone().into_iter().chain(problems).map(|fault| format!("{}: {fault}", master.name)).collect::<Vec<_>>()
+    };
+    let of_masters = cluster.masters.iter().flat_map(of_master);
     cluster
         .rejected
         .iter()

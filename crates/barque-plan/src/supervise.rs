@@ -60,8 +60,8 @@ pub struct Process {
 pub struct Node<'a> {
     pub phase: Option<Phase>,
     pub halted: bool,
-/// It has only just learnt of a later epoch, and the others need its vote to read that too.
-pub lingers: bool,
+    /// It has only just learnt of a later epoch, and the others need its vote to read that too.
+    pub lingers: bool,
     /// The files on disk match the state that the agent holds.
     pub rendered: bool,
     /// That state was read linearizably, and the watch on it is still alive.
@@ -144,7 +144,9 @@ pub fn action(component: Component, node: &Node<'_>) -> Action {
     if process.running {
         // The API server needs etcd to drain.
         let is_leaving = node.halted || node.phase != Some(Phase::Active);
-        let is_needed = component == Component::Etcd && is_leaving && (node.lingers || (node.processes)(Component::ApiServer).running);
+        let is_needed = component == Component::Etcd
+            && is_leaving
+            && (node.lingers || (node.processes)(Component::ApiServer).running);
         return match (process.tainted, wanted || is_needed) {
             (true, _) => Action::Kill,
             (false, false) => Action::Stop,
@@ -241,7 +243,7 @@ mod tests {
         ) {
             let phase = [None, Some(Phase::Joining), Some(Phase::Active), Some(Phase::Leaving)][phase];
             let processes = |_| Process { running, ready, tainted, backing_off, ..Process::default() };
-            let node = Node { phase, halted, rendered, current, may_disrupt: false, rests: false, must_hand_over: false, has_brief_leaves: false, etcd: &EtcdStart::Resume, processes: &processes };
+            let node = Node { lingers: false, phase, halted, rendered, current, may_disrupt: false, rests: false, must_hand_over: false, has_brief_leaves: false, etcd: &EtcdStart::Resume, processes: &processes };
             let action = action(Component::ApiServer, &node);
             let active = phase == Some(Phase::Active) && !halted;
             prop_assert_eq!(action == Action::Start, active && rendered && current && !running && ready && !backing_off);

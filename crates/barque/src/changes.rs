@@ -34,7 +34,7 @@ pub struct ChangeOptions {
 
 /// The Cluster record, through a connection that is made anew whenever it fails: the CA may be changing.
 pub struct Desk<'a> {
-    context: &'a Context,
+    context: Option<&'a Context>,
     pub api: Api,
     /// The generation of the record that this command last wrote or read for an edit.
     generation: i64,
@@ -56,7 +56,11 @@ pub enum Ending {
 
 impl<'a> Desk<'a> {
     pub async fn open(context: &'a Context) -> Result<Self> {
-        Ok(Self { context, api: context.api().await?, generation: 0 })
+        Ok(Self { context: Some(context), ..Self::over(context.api().await?) })
+    }
+
+    pub fn over(api: Api) -> Self {
+        Self { context: None, api, generation: 0 }
     }
 
     pub async fn read(&self) -> Result<(Value, ClusterStatus)> {
@@ -106,7 +110,11 @@ impl<'a> Desk<'a> {
                     Err(error) => return Err(error),
                 },
                 Err(error) => {
-                    self.api = self.context.api().await.unwrap_or_else(|_| self.api.clone());
+                    if let Some(context) = self.context
+                        && let Ok(api) = context.api().await
+                    {
+                        self.api = api;
+                    }
                     error.to_string()
                 }
             };

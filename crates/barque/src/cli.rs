@@ -3,11 +3,13 @@
 use std::ffi::OsString;
 
 use anyhow::Result;
+use barque_core::config::Config;
+use barque_core::sources::Sources;
 use clap::{Parser, Subcommand};
 
 use crate::commands::{
-    agent, apply, backup, certs, config, doctor, down, init, join, kubeconfig, kubectl, logs, node, proxy, recover,
-    reset, restore, rotate, san, status, token, up, upgrade, user, verify,
+    agent, apply, backup, bundle, certs, config, doctor, down, fleet, init, join, kubeconfig, kubectl, logs, node,
+    proxy, recover, remote, reset, restore, rotate, san, status, token, up, upgrade, user, verify,
 };
 use crate::context::{Context, Globals};
 
@@ -62,7 +64,7 @@ enum Command {
     /// Add, remove, list and import users who log in with a static token
     #[command(subcommand)]
     User(user::Command),
-    /// Make the cluster match a config file
+    /// Make a cluster match a config file, over SSH if that lists hosts
     Apply(apply::Args),
     /// Move the cluster to another version of Kubernetes
     Upgrade(upgrade::Args),
@@ -73,6 +75,14 @@ enum Command {
     Restore(restore::Args),
     /// Rebuild a cluster that has lost its quorum from this surviving master
     Recover(recover::Args),
+    /// Pack programs and images for a site without a network
+    #[command(subcommand)]
+    Bundle(bundle::Command),
+    /// Check and upgrade many clusters from one hub
+    #[command(subcommand)]
+    Fleet(fleet::Command),
+    #[command(hide = true)]
+    Remote,
     /// Check or show a config file, or print its schema
     #[command(subcommand)]
     Config(config::Command),
@@ -111,9 +121,19 @@ pub fn parse() -> Cli {
     Cli::parse_from(with_kubectl_separator(std::env::args_os().collect()))
 }
 
+/// The error does not repeat the words, which may be secret.
+pub fn parse_from<'a>(words: impl IntoIterator<Item = &'a str>) -> Result<Cli> {
+    Cli::try_parse_from(words)
+        .map_err(|error| anyhow::anyhow!("this barque does not take the request: {}", error.kind()))
+}
+
 impl Cli {
     pub async fn run(self) -> Result<()> {
-        let context = &Context::new(self.globals)?;
+        self.run_with(None, None).await
+    }
+
+    pub async fn run_with(self, config: Option<Config>, sources: Option<Sources>) -> Result<()> {
+        let context = &Context::new(self.globals, config, sources)?;
         match self.command {
             Command::Up(args) => up::run(context, args).await,
             Command::Down(args) => down::run(context, args).await,
@@ -126,7 +146,7 @@ impl Cli {
             Command::Config(command) => config::run(context, command).await,
             Command::Logs(args) => logs::run(context, args).await,
             Command::Kubectl(args) => kubectl::run(context, args).await,
-            Command::Kubeconfig(args) => kubeconfig::run(context, args),
+            Command::Kubeconfig(args) => kubeconfig::run(context, args).await,
             Command::San(command) => san::run(context, command).await,
             Command::Certs(command) => certs::run(context, command).await,
             Command::Rotate(args) => rotate::run(context, args).await,
@@ -136,6 +156,9 @@ impl Cli {
             Command::Backup(command) => backup::run(context, command).await,
             Command::Restore(args) => restore::run(context, args).await,
             Command::Recover(args) => recover::run(context, args).await,
+            Command::Bundle(command) => bundle::run(context, command).await,
+            Command::Fleet(command) => fleet::run(context, command).await,
+            Command::Remote => remote::run(context).await,
             Command::Proxy(args) => proxy::run(context, args).await,
             Command::Node(command) => node::run(context, command).await,
             Command::Reset(args) => reset::run(context, args).await,

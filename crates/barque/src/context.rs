@@ -9,6 +9,8 @@ use barque_cluster::api::{self, Api, Login};
 use barque_cluster::route::Route;
 use barque_cluster::wait::{self, Attempt};
 use barque_core::Invalid;
+use barque_core::config::Config;
+use barque_core::inventory::Remembered;
 use barque_core::layout::Layout;
 use barque_core::node::loopback;
 use barque_core::report::ClusterStatus;
@@ -18,7 +20,7 @@ use barque_plan::record;
 use serde_json::Value;
 
 use crate::options::{absolute, confidential};
-use crate::{shell, ui};
+use crate::{remembered, shell, ui};
 
 /// Longer than an election in etcd, or a balancer's move to another master.
 const PATIENCE: Duration = Duration::from_secs(15);
@@ -64,6 +66,8 @@ pub struct Globals {
 pub struct Context {
     pub layout: Layout,
     globals: Globals,
+    /// The config that came with a request over SSH, in place of a file.
+    piped: Option<Config>,
 }
 
 /// A folder of the XDG specification, or for root the system's.
@@ -106,7 +110,8 @@ pub fn is_listening(port: u16) -> bool {
 }
 
 impl Context {
-    pub fn new(globals: Globals) -> Result<Self> {
+    pub fn new(mut globals: Globals, piped: Option<Config>, sources: Option<Sources>) -> Result<Self> {
+        globals.sources = sources.or(globals.sources);
         let root = globals
             .data_dir
             .clone()
@@ -120,7 +125,21 @@ impl Context {
                 bail!(Invalid(format!("{} is not a folder with a name in UTF-8", path.display())));
             }
         }
-        Ok(Self { layout: Layout::new(root), globals })
+        Ok(Self { layout: Layout::new(root), globals, piped })
+    }
+
+    pub fn config(&self, path: &std::path::Path) -> Result<Config> {
+        self.piped.clone().map_or_else(|| crate::commands::config::load(path), Ok)
+    }
+
+    pub fn sources(&self) -> Option<Sources> {
+        self.globals.sources.clone()
+    }
+
+    /// The cluster that `apply` built from here, unless the user points at another.
+    pub fn remembered(&self) -> Result<Option<Remembered>> {
+        let is_overruled = self.is_remote() || std::env::var_os("KUBECONFIG").is_some_and(|list| !list.is_empty());
+        if is_overruled { Ok(None) } else { remembered::load(&self.layout) }
     }
 
     pub fn agreed(&self) -> bool {
@@ -260,9 +279,18 @@ impl Context {
         Ok(Api::over(self.route().await?)?)
     }
 
-    /// To the cluster of `--kubeconfig` or `--context`; else this machine's; else the one that kubectl would use.
+    /// To the cluster of `--kubeconfig` or `--context`; else this machine's, or the one built from it; else the one that kubectl would use.
     pub async fn route(&self) -> Result<Route> {
         let Some(records) = self.local_master()? else {
+            if let Some(cluster) = self.remembered()? {
+                let server =
+                    remembered::choose_server(&cluster, false).await.context("the remembered cluster has no server")?;
+                return Ok(Route::direct(
+                    &server,
+                    &cluster.ca,
+                    &Login::Certificate(&remembered::credentials(&cluster)),
+                ));
+            }
             let route = Route::from_kubeconfig(self.kubeconfig(), self.globals.context.as_deref()).await;
             return Ok(route.map_err(|reason| match reason.0.starts_with("there is no kubeconfig") {
                 true if self.layout.worker_copy().exists() => {

@@ -9,7 +9,9 @@ mod enrol;
 mod node_health;
 mod options;
 mod rebirth;
+mod remembered;
 mod shell;
+mod ssh;
 mod this_host;
 mod ui;
 

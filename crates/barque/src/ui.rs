@@ -158,3 +158,28 @@ pub fn log_to(writer: impl for<'a> tracing_subscriber::fmt::MakeWriter<'a> + Sen
         .with(ours)
         .init();
 }
+
+/// What one of several hosts is doing: a line of its own, or without a terminal, a line for each step.
+pub struct HostLine(ProgressBar);
+
+impl HostLine {
+    pub fn new(name: &str) -> Self {
+        let bar = ProgressBar::new_spinner()
+            .with_style(style("{spinner} {prefix:16} {wide_msg}"))
+            .with_prefix(name.to_owned());
+        Self(BARS.add(bar.with_finish(ProgressFinish::AndClear)))
+    }
+
+    pub fn say(&self, text: &str) {
+        if BARS.is_hidden() || text.starts_with("warning: ") {
+            say(&format!("{}: {text}", self.0.prefix()));
+        }
+        self.0.enable_steady_tick(Duration::from_millis(100));
+        self.0.set_message(text.to_owned());
+    }
+
+    pub fn finish(&self, text: &str) {
+        self.say(text);
+        self.0.disable_steady_tick();
+    }
+}

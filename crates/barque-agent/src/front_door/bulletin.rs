@@ -3,8 +3,9 @@
 use anyhow::Result;
 use barque_cluster::api::Api;
 use barque_cluster::store::Store;
-use barque_plan::node_settings::{self, CONFIG_MAP, config_map_path};
-use barque_plan::objects;
+use barque_plan::node_settings::{self, CONFIG_MAP, SECRET, SECRET_KEY, config_map_path};
+use barque_plan::{objects, tokens};
+use serde_json::json;
 
 use crate::agent::Agent;
 
@@ -15,7 +16,18 @@ pub(super) async fn keep(agent: &Agent, api: &Api, store: &Store) -> Result<()> 
     // Read before the state, so that a master that lags can never send the workers back a stage.
     let found = api.get(&config_map_path(CONFIG_MAP)).await?;
     let state = store.snapshot().await?.state;
-    let data = node_settings::bulletin(&state, &agent.identity_in(&state)?);
+    let identity = agent.identity_in(&state)?;
+    let (data, secrets) = (node_settings::bulletin(&state, &identity), node_settings::secrets(&state, &identity));
+    if !secrets.is_empty() {
+        let held = api
+            .get(&format!("{}/{SECRET}", tokens::SECRETS))
+            .await?
+            .and_then(|secret| tokens::field(&secret, SECRET_KEY));
+        if held != Some(json!(secrets).to_string()) {
+            let data = json!({SECRET_KEY: json!(secrets).to_string()});
+            api.apply(&json!({"apiVersion": "v1", "kind": "Secret", "metadata": objects::in_system(SECRET), "stringData": data})).await?;
+        }
+    }
     match found {
         Some(map) if map["data"] == data => {}
         Some(mut map) => {

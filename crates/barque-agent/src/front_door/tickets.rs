@@ -12,7 +12,11 @@ pub(super) async fn keep(api: &Api, state: &ClusterState, identity: &Identity) -
         let is_outdated = |ticket: &Ticket| ticket.sealed.is_none() || ticket.generation < state.generation;
         if let Some(ticket) = Ticket::from_secret(&secret).filter(is_outdated) {
             let sealed = seal::seal(
-                &JoinTicket { identity: identity.clone(), masters: state.active().cloned().collect() },
+                &JoinTicket {
+                    identity: identity.clone(),
+                    masters: state.active().cloned().collect(),
+                    external_etcd: state.spec.etcd.external.clone(),
+                },
                 ticket.key,
             )?;
             let mut patch = ticket.patch(&sealed, state.generation);

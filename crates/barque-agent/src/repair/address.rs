@@ -79,7 +79,9 @@ pub(crate) async fn announce(agent: &Agent, host: &Host) -> Result<()> {
     )?;
     let (members, snapshot) = link.store.members_then_snapshot().await?;
     membership::admit(host, &snapshot)?;
-    crate::knock::ask_those_up(&link.store, host).await?;
+    if snapshot.state.has_own_etcd() {
+        crate::knock::ask_those_up(&link.store, host).await?;
+    }
     if let Some(member) = repair::own_member(agent.host(), &snapshot.state, &members).filter(|member| !member.is(host))
     {
         // Some releases of etcd would make a learner a voter on the way.

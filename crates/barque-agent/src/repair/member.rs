@@ -71,7 +71,11 @@ impl Mender<'_> {
         let etcd = agent.report.borrow().component(Component::Etcd).cloned().unwrap_or_default();
         let (damage, has_data, is_founding) =
             (self.damage(&etcd), has_etcd_data(&agent.layout), agent.copy.borrow().state.is_founding());
-        if agent.standing() != Standing::Member || is_founding || !facts::has_address(host.address) {
+        if agent.standing() != Standing::Member
+            || !agent.copy.borrow().state.has_own_etcd()
+            || is_founding
+            || !facts::has_address(host.address)
+        {
             return Ok(true);
         }
         let Some(link) = agent.current_link() else {

@@ -14,32 +14,26 @@ use barque_plan::repair;
 use crate::agent::Agent;
 
 const RECHECK: Duration = Duration::from_secs(3);
-/// Between two looks at the other members, and two attempts on a database that stays full.
 const SURVEY_EVERY: Duration = Duration::from_secs(300);
-const RETRY_WHEN_FULL: Duration = Duration::from_secs(10);
+const LEADERS_TIME: Duration = Duration::from_secs(20);
+const TOPIC: &str = "etcd's space";
 
 pub(crate) async fn run(agent: &Agent) -> ! {
-    let (mut surveyed, mut full_at) = (Instant::now(), None);
+    let (mut surveyed, mut had_room, mut explained) = (Instant::now(), Instant::now(), None);
     loop {
         tokio::time::sleep(RECHECK).await;
         let (state, report) = (agent.copy.borrow().state.clone(), agent.report.borrow().clone());
-        let is_full = report.problems.iter().any(|problem| problem.contains("NOSPACE"));
-        if report.leads_etcd && is_full {
-            let outcome = make_room(agent, &state, &mut full_at).await;
-            let pause = if outcome.is_ok() { Duration::ZERO } else { RETRY_WHEN_FULL };
-            outcome.map_or_else(
-                |error| agent.note("etcd's space", Err(error)),
-                |is_mended| {
-                    if is_mended {
-                        agent.note("etcd's space", Ok(()))
-                    }
-                },
-            );
-            tokio::time::sleep(pause).await;
+        if report.problems.iter().any(|problem| problem.contains("NOSPACE")) {
+            // No report can be written now, so every master finds out for itself what to tell the operator.
+            if report.leads_etcd || had_room.elapsed() > LEADERS_TIME {
+                make_room(agent, &state, report.leads_etcd, &mut explained)
+                    .await
+                    .unwrap_or_else(|error| agent.note(TOPIC, Err(error)));
+            }
             continue;
         }
-        full_at = None;
-        agent.note("etcd's space", Ok(()));
+        (had_room, explained) = (Instant::now(), None);
+        agent.note(TOPIC, Ok(()));
         let is_calm = state.turn.is_none() && state.changes.current.is_none();
         if report.leads_etcd && is_calm && (surveyed.elapsed() > SURVEY_EVERY || report.etcd_percent_used > Some(50)) {
             surveyed = Instant::now();
@@ -77,28 +71,36 @@ async fn tidy(agent: &Agent, state: &ClusterState) -> Result<()> {
     Ok(())
 }
 
-/// `full_at` is the revision at which it was last found to be really full. Returns whether it tried.
-async fn make_room(agent: &Agent, state: &ClusterState, full_at: &mut Option<(i64, u64)>) -> Result<bool> {
+/// `explained` is the revision at which it was last found to be really full. Only a deletion raises that.
+async fn make_room(
+    agent: &Agent,
+    state: &ClusterState,
+    leads: bool,
+    explained: &mut Option<(i64, bool)>,
+) -> Result<()> {
     let (own, quota) =
         (Client::new(loopback(agent.host().ports.etcd_client), &agent.etcd_credentials()?), state.spec.etcd_quota());
     let status = own.status().await?;
-    if !status.is_full() || *full_at == Some((status.revision, quota)) {
-        return Ok(false);
+    if !status.is_full() || explained.is_some_and(|(revision, led)| !leads || (led && revision == status.revision)) {
+        return Ok(());
     }
-    own.compact(status.revision).await?;
-    let mut largest = 0;
-    for (_, etcd) in members(agent, state)? {
-        // One that is off raises the alarm again if it must, when it returns.
-        if etcd.read_prefix("/barque/state").await.is_ok() {
-            etcd.defragment().await?;
-            largest = largest.max(etcd.status().await?.database_bytes);
+    let mut largest = status.database_bytes;
+    if leads {
+        own.compact(status.revision).await?;
+        largest = 0;
+        for (_, etcd) in members(agent, state)? {
+            // One that is off raises the alarm again if it must, when it returns.
+            if etcd.read_prefix("/barque/state").await.is_ok() {
+                etcd.defragment().await?;
+                largest = largest.max(etcd.status().await?.database_bytes);
+            }
         }
     }
-    if !repair::has_room(largest, quota) {
+    if !leads || !repair::has_room(largest, quota) {
         let fillers = fillers(&own).await?;
-        *full_at = Some((status.revision, quota));
+        *explained = Some((status.revision, leads));
         bail!(
-            "it is still full after compacting, and refuses all writes but deletions. Its quota of {} MiB goes to {fillers}. Delete some of those; writes then resume by themselves",
+            "it is full, and refuses all writes but deletions. Its quota of {} MiB goes to {fillers}. Delete some of those; writes then resume by themselves",
             quota >> 20
         );
     }
@@ -108,7 +110,7 @@ async fn make_room(agent: &Agent, state: &ClusterState, full_at: &mut Option<(i6
         format!("etcd was full, and was compacted to {} of its {} MiB", largest >> 20, quota >> 20),
         None,
     );
-    Ok(true)
+    Ok(())
 }
 
 async fn fillers(etcd: &Client) -> Result<String> {

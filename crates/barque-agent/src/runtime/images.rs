@@ -1,4 +1,4 @@
-//! Waits for the container runtime, and imports the archives in `--images-dir`.
+//! Waits for the container runtime, and imports the archives in `--images-dir` and of bundles.
 
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
@@ -19,7 +19,6 @@ use crate::base::{Base, update};
 
 const RESCAN: Duration = Duration::from_secs(10);
 const DEADLINE: Duration = Duration::from_secs(900);
-const SUFFIXES: [&str; 4] = [".tar", ".tar.gz", ".tgz", ".tar.zst"];
 
 pub(super) async fn run(base: &Base, kubelet: &KubeletHost, stocked: &Sender<Option<Stocked>>) -> ! {
     // It outlasts an agent but not a boot, after which the kubelet may have collected an image.
@@ -37,12 +36,12 @@ pub(super) async fn run(base: &Base, kubelet: &KubeletHost, stocked: &Sender<Opt
             continue;
         }
         base.note("runtime", Ok(()));
-        if let Some(folder) = &kubelet.images_dir {
-            let before = imported.len();
-            base.note("images", import_new(base, runtime_socket(kubelet), folder, &mut imported).await);
-            if imported.len() > before {
-                let _ = files::write(&receipt, &serde_json::to_vec(&imported).unwrap_or_default(), 0o600);
-            }
+        let folders: Vec<PathBuf> =
+            kubelet.images_dir.iter().cloned().chain([base.node.programs.bundle("images")]).collect();
+        let before = imported.len();
+        base.note("images", import_new(base, runtime_socket(kubelet), &folders, &mut imported).await);
+        if imported.len() > before {
+            let _ = files::write(&receipt, &serde_json::to_vec(&imported).unwrap_or_default(), 0o600);
         }
         let habits = if kubelet.host_runtime.is_some() { runtime.habits().await } else { Stocked::default() };
         update(stocked, |stocked| *stocked = Some(habits));
@@ -55,14 +54,12 @@ pub(super) async fn run(base: &Base, kubelet: &KubeletHost, stocked: &Sender<Opt
 async fn import_new(
     base: &Base,
     socket: &Path,
-    folder: &Path,
+    folders: &[PathBuf],
     imported: &mut BTreeSet<(PathBuf, SystemTime)>,
 ) -> Result<()> {
     let mut outcome = Ok(());
-    for archive in files::list(folder)?
-        .into_iter()
-        .filter(|path| SUFFIXES.iter().any(|suffix| path.to_string_lossy().ends_with(suffix)))
-    {
+    let listed = folders.iter().map(|folder| files::list(folder)).collect::<Result<Vec<_>, _>>()?;
+    for archive in listed.into_iter().flatten().filter(|path| barque_artifacts::is_image_archive(path)) {
         let failed = || format!("cannot import {}", archive.display());
         let version =
             (archive.clone(), archive.metadata().and_then(|metadata| metadata.modified()).with_context(failed)?);

@@ -145,7 +145,11 @@ impl Route {
         let paths = path.map_or_else(usual_paths, |path| Ok(vec![path.to_owned()]))?;
         let files =
             paths.into_iter().map(|path| Ok((std::path::absolute(&path).unwrap_or(path.clone()), read(&path)?)));
-        let selection = kubeconfig::select(&files.collect::<Result<Vec<_>, _>>()?, context)?;
+        Self::from_files(&files.collect::<Result<Vec<_>, _>>()?, context).await
+    }
+
+    pub async fn from_files(files: &[(PathBuf, Vec<u8>)], context: Option<&str>) -> Result<Self, Invalid> {
+        let selection = kubeconfig::select(files, context)?;
         let roots = match &selection.ca {
             Some(ca) => {
                 let ca = text(ca, "certificate-authority")?.expose().to_owned();

@@ -15,8 +15,9 @@ use crate::node::Taint;
 use crate::spec::DEFAULT_IMAGE_REPOSITORY;
 
 /// Where each of kubeadm's cluster settings goes in barque's spec.
-const COPIED: [(&str, &[&str]); 13] = [
+const COPIED: [(&str, &[&str]); 14] = [
     ("/certificateValidityPeriod", &["certificates", "lifetime"]),
+    ("/etcd/external", &["etcd", "external"]),
     ("/controlPlaneEndpoint", &["endpoint"]),
     ("/networking/podSubnet", &["network", "pods"]),
     ("/networking/serviceSubnet", &["network", "services"]),
@@ -122,7 +123,6 @@ pub(super) fn read(nodes: &[Rc<Node>], findings: &mut Findings) -> Config {
         }));
 
     Config {
-        contents: Default::default(),
         name: parsed(&cluster["clusterName"]),
         spec: spec.as_object().cloned().unwrap_or_default(),
         series: label
@@ -132,7 +132,7 @@ pub(super) fn read(nodes: &[Rc<Node>], findings: &mut Findings) -> Config {
         founder: host(&init["nodeRegistration"], init),
         tokens: init["bootstrapTokens"].as_array().into_iter().flatten().map(token).collect(),
         join: documents.get("JoinConfiguration").map(join),
-        warnings: Vec::new(),
+        ..Config::default()
     }
 }
 

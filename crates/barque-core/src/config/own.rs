@@ -4,16 +4,18 @@ use std::rc::Rc;
 
 use serde_json::Value;
 
-use super::shape::Shape::{Args, Fields, Flag, List, OneOf, Passthrough, Refused, Text};
+use super::shape::Shape::{Args, Fields, Flag, List, OneOf, Passthrough, Text};
 use super::shape::{ANY_TEXT, Field, Findings, Reader, Shape, image_name, normal};
 use super::tree::Node;
 use super::{Config, parsed};
 use crate::backup::Place;
 use crate::certs::KeyAlgorithm;
+use crate::inventory::ssh_word;
 use crate::names::{Endpoint, Name, San};
 use crate::network::Ranges;
 use crate::period::Period;
 use crate::process::Component::{self, ApiServer, ControllerManager, Etcd, KubeProxy, Kubelet, Scheduler};
+use crate::site;
 use crate::version::Version;
 
 /// The fields of the components' own files that the agent decides, each with its usual value.
@@ -29,7 +31,6 @@ pub(super) const HOST_FIELDS: [(Component, &str, &str); 9] = [
     (KubeProxy, "hostnameOverride", ""),
 ];
 
-const NOT_YET: Shape = Refused("this release does not support it; leave it out");
 const FLAGS: &str = "Further flags, as a map or as a list of name and value";
 
 const NETWORK: &[Field] = &[
@@ -56,6 +57,43 @@ const BACKUP: &[Field] = &[
         ]),
         "How to reach S3",
     ),
+];
+
+const USERNAME: Field = Field("username", ANY_TEXT, "Whom to log in as");
+const PASSWORD_FILE: Field = Field("passwordFile", ANY_TEXT, "A file with the password");
+
+const REGISTRY: &[Field] = &[
+    Field("mirror", Text(site::web_address), "The URL to pull from first"),
+    Field("ca", ANY_TEXT, "A file with the CA of the mirror, or else of the registry"),
+    USERNAME,
+    PASSWORD_FILE,
+];
+
+const PROXY: &[Field] = &[
+    Field("url", Text(site::web_address), "The proxy's URL"),
+    Field("noProxy", List(&ANY_TEXT), "What is reached directly, besides the cluster's own names and ranges"),
+    USERNAME,
+    PASSWORD_FILE,
+];
+
+pub(super) const EXTERNAL_ETCD: &[Field] = &[
+    Field("endpoints", List(&Text(site::etcd_address)), "Its members' client URLs"),
+    Field("caFile", ANY_TEXT, "A file with its CA"),
+    Field("certFile", ANY_TEXT, "A file with a client certificate for it"),
+    Field("keyFile", ANY_TEXT, "A file with that certificate's key"),
+];
+
+const SSH: &[Field] = &[
+    Field("user", Text(ssh_word), "Whom to log in as; by default, ssh decides"),
+    Field("port", Shape::Count, "The port; by default, ssh decides"),
+    Field("sudo", Flag, "Whether to use sudo; by default, for any user but root"),
+];
+
+const HOST: &[Field] = &[
+    Field("address", Text(ssh_word), "Its address within the cluster, or a name by which ssh reaches it"),
+    Field("name", Text(normal::<Name>), "The node's name; by default, the hostname"),
+    Field("publicAddress", Text(normal::<Endpoint>), "Its address outside a NAT, as HOST[:PORT]"),
+    Field("ssh", Text(ssh_word), "What to give ssh, if that is neither address"),
 ];
 
 fn listen_address(text: &str) -> Result<String, crate::Invalid> {
@@ -86,6 +124,11 @@ const SPEC: &[Field] = &[
         "apiServer",
         Fields(&[
             Field("certSANs", List(&Text(normal::<San>)), "Further names for every API certificate"),
+            Field(
+                "drainDelay",
+                Text(normal::<Period>),
+                "How long a server that is to stop keeps serving while unready; it must outlast your balancer's probes",
+            ),
             Field("extraArgs", Args(ApiServer), FLAGS),
         ]),
         "kube-apiserver",
@@ -95,7 +138,14 @@ const SPEC: &[Field] = &[
         Fields(&[Field("extraArgs", Args(ControllerManager), FLAGS)]),
         "kube-controller-manager",
     ),
-    Field("etcd", Fields(&[Field("extraArgs", Args(Etcd), FLAGS)]), "etcd"),
+    Field(
+        "etcd",
+        Fields(&[
+            Field("extraArgs", Args(Etcd), FLAGS),
+            Field("external", Fields(EXTERNAL_ETCD), "An etcd of your own, in place of one on each master"),
+        ]),
+        "etcd",
+    ),
     Field("scheduler", Passthrough(Scheduler), "Any field of KubeSchedulerConfiguration, and extraArgs"),
     Field("kubelet", Passthrough(Kubelet), "Any field of KubeletConfiguration, and extraArgs"),
     Field("kubeProxy", Passthrough(KubeProxy), "Any field of KubeProxyConfiguration, and extraArgs"),
@@ -123,11 +173,21 @@ const SPEC: &[Field] = &[
         )]),
         "Monitoring",
     ),
-    Field("manifests", NOT_YET, ""),
-    Field("masters", NOT_YET, ""),
-    Field("registries", NOT_YET, ""),
-    Field("ssh", NOT_YET, ""),
-    Field("workers", NOT_YET, ""),
+    Field(
+        "publicAddresses",
+        Shape::Map(normal::<Name>, &Text(normal::<Endpoint>)),
+        "By master's name, its address outside a NAT, as HOST[:PORT]",
+    ),
+    Field("manifests", List(&ANY_TEXT), "Files or folders of Kubernetes objects, which are applied and kept"),
+    Field(
+        "registries",
+        Shape::Map(site::registry_name, &Fields(REGISTRY)),
+        "How nodes pull from each registry, or from *",
+    ),
+    Field("proxy", Fields(PROXY), "The proxy for downloads and pulls"),
+    Field("ssh", Fields(SSH), "How `apply` logs in to the hosts"),
+    Field("masters", List(&Shape::Short(HOST)), "The hosts that `apply` makes masters"),
+    Field("workers", List(&Shape::Short(HOST)), "The hosts that `apply` makes workers"),
 ];
 
 const CLUSTER: &[Field] = &[
@@ -162,9 +222,11 @@ pub(super) fn read(documents: &[Rc<Node>], findings: &mut Findings) -> Config {
     let read = Reader { findings, is_strict: true, documents: CLUSTER }
         .read(&documents[0], &Fields(CLUSTER), "")
         .unwrap_or_default();
-    Config {
-        name: parsed(&read["metadata"]["name"]),
-        spec: read["spec"].as_object().cloned().unwrap_or_default(),
-        ..Config::default()
-    }
+    let mut spec = read["spec"].as_object().cloned().unwrap_or_default();
+    let hosts: Value = ["ssh", "masters", "workers"].into_iter().filter_map(|key| spec.remove_entry(key)).collect();
+    let inventory: crate::inventory::Inventory = serde_json::from_value(hosts).unwrap_or_default();
+    findings.errors.extend(
+        inventory.validate().err().map(|reason| (documents[0].get("spec").map_or(1, |spec| spec.line), reason.0)),
+    );
+    Config { name: parsed(&read["metadata"]["name"]), spec, inventory, ..Config::default() }
 }

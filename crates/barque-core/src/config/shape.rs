@@ -33,6 +33,8 @@ pub(super) enum Shape {
     List(&'static Shape),
     Args(Component),
     Fields(&'static [Field]),
+    /// Fields, or only the value of the first.
+    Short(&'static [Field]),
     /// With keys of the user's choice.
     Map(Check, &'static Shape),
     /// A component's own configuration, whose fields barque does not know.
@@ -152,6 +154,10 @@ impl Reader<'_> {
             }
             (Shape::List(_), _) => self.error(node.line, path, "expected a list, such as [a, b]"),
             (Shape::Args(component), _) => self.args(node, *component, path),
+            (Shape::Short(fields), Kind::Scalar { .. }) => {
+                Some(json!({fields[0].0: self.read(node, &fields[0].1, path)?}))
+            }
+            (Shape::Short(fields), _) => self.read(node, &Shape::Fields(fields), path),
             (Shape::Fields(fields), Kind::Map(entries)) => Some(self.fields(entries, fields, path).into()),
             (Shape::Passthrough(component), Kind::Map(entries)) => {
                 Some(self.passthrough(entries, *component, path).into())
@@ -300,7 +306,7 @@ fn find(fields: &[Field], key: &str, path: &str, homes: &mut Vec<String>) {
 }
 
 /// JSON as kubeadm's YAML 1.1 would give it, but without nulls, which the API server would drop.
-fn plain(node: &Node, as_text: bool) -> Option<Value> {
+pub(super) fn plain(node: &Node, as_text: bool) -> Option<Value> {
     Some(match &node.kind {
         Kind::Null => return None,
         Kind::Scalar { text, is_plain: true } if !as_text => {
@@ -331,6 +337,7 @@ impl Shape {
             Self::OneOf(choices) => json!({"enum": choices}),
             Self::Flag => json!({"type": "boolean"}),
             Self::Count => json!({"type": "integer", "minimum": 0}),
+            Self::Short(fields) => json!({"oneOf": [{"type": "string"}, Self::Fields(fields).schema()]}),
             Self::List(item) => json!({"type": "array", "items": item.schema()}),
             Self::Map(_, value) => json!({"type": "object", "additionalProperties": value.schema()}),
             Self::Args(_) => {

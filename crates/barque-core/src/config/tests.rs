@@ -81,6 +81,16 @@ fn every_field_of_the_spec_can_be_written_in_our_file() {
     let mut full = spec(&read(OWN));
     full.dns.image = Some("example/dns:1".into());
     full.files.insert("audit".parse().unwrap(), "sha256:00".into());
+    full.public_addresses.insert("m1".parse().unwrap(), "203.0.113.6".parse().unwrap());
+    full.manifests.push("sha256:00".into());
+    full.registries
+        .insert("*".into(), crate::site::Registry { mirror: Some("https://a".into()), ..Default::default() });
+    full.proxy = Some(crate::site::Proxy {
+        url: "http://a:3128".into(),
+        no_proxy: Vec::new(),
+        username: None,
+        password_file: None,
+    });
     full.metrics.listen = "[::]:6447".parse().ok();
     (full.backup.to, full.backup.s3.region) = ("s3://bucket/folder".parse().ok(), Some("north".into()));
     (full.etcd.extra_args, full.controller_manager.extra_args) =
@@ -90,7 +100,9 @@ fn every_field_of_the_spec_can_be_written_in_our_file() {
     assert_eq!(spec(&read(&crate::yaml::to_string(&document))), full);
     assert_eq!(spec(&read(&format!("{document:#}").replace("  ", "\t"))), full);
     let keys = |object: &Value| object.as_object().unwrap().keys().cloned().collect::<Vec<_>>();
-    assert_eq!(keys(&schema()["properties"]["spec"]["properties"]), keys(&document["spec"]));
+    let mut known = keys(&schema()["properties"]["spec"]["properties"]);
+    known.retain(|key| !["ssh", "masters", "workers"].contains(&key.as_str()));
+    assert_eq!(known, keys(&document["spec"]));
 }
 
 #[test]
@@ -137,7 +149,9 @@ fn errors_show_the_line_and_the_right_key() {
         (format!("{OWN}  version: 1.34.3"), "f.yaml:12: spec.version is given twice"),
         (OWN.replace("  network", "\tnetwork"), "f.yaml:7: this is not valid YAML"),
         (KUBEADM.replace("v1beta3", "v1beta2"), "kubeadm config migrate"),
-        (KUBEADM.replace("dns:", "etcd: {external: {endpoints: [a]}}\ndns:"), "cannot use an external one"),
+        (KUBEADM.replace("dns:", "etcd: {external: {endpoints: ['http://a']}}\ndns:"), "only over https://"),
+        (format!("{OWN}  masters: ['-oProxyCommand=x']"), "is not a host or a user"),
+        (format!("{OWN}  masters: [a, {{name: b, address: a}}]"), "a is listed for two hosts"),
         (KUBEADM.replace("taints: null", "taints: [{key: a}]"), "needs a key and an effect"),
         ("# nothing\n".into(), "holds no settings"),
     ] {

@@ -5,8 +5,10 @@
 
 mod changes;
 mod disasters;
+mod external;
 mod failover;
 mod faults;
+mod fleet;
 mod hosts;
 mod identity;
 mod joins;
@@ -16,6 +18,7 @@ mod nodes;
 mod pki;
 mod repairs;
 mod runbook;
+mod ssh;
 mod support;
 mod systemd;
 mod time;

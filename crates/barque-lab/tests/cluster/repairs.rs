@@ -90,7 +90,8 @@ fn a_silent_master_is_left(cluster: &Cluster) {
         [m1, w1].into_iter().for_each(Host::power_off);
         boot(w1);
         until("w1 is healthy", || w1.sh("barque status -o json | jq -e .healthy").result());
-        boot(m1); await_healthy(m1, 3);
+        boot(m1);
+        await_healthy(m1, 3);
     });
 }
 
@@ -136,7 +137,10 @@ fn a_damaged_member_is_seeded_again(cluster: &Cluster) {
             reboot_without_agent(victim);
             damage(victim);
             victim.sh("barque agent --detach").ok();
-            until("it is seeded again", || { ensure!(own_report(victim)?["repairs"].to_string().contains("etcd was seeded again")); Ok(()) });
+            until("it is seeded again", || {
+                ensure!(own_report(victim)?["repairs"].to_string().contains("etcd was seeded again"));
+                Ok(())
+            });
             await_healthy(m1, 3);
             assert_eq!(members(m1).unwrap(), (3, 0));
             victim.sh(&format!("ls {DATA}/set-aside/member.*/snap/db")).ok();

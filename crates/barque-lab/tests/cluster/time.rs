@@ -39,7 +39,9 @@ fn short_certificates_renew_themselves_and_expired_ones_recover() {
         writer.finish().assert_nothing_failed();
         assert_eq!(servers(), before);
         run_pod(m1, "late", m1, serde_json::json!({}));
-        m1.sh("barque kubectl logs late; barque kubectl create deployment web --image none --replicas 1").ok();
+        // An API server closes its connections to kubelets when it first loads a new certificate for them.
+        until("logs can be read", || m1.sh("barque kubectl logs late").result());
+        m1.sh("barque kubectl create deployment web --image none --replicas 1").ok();
         until("the controllers work", || m1.sh("barque kubectl get pods -l app=web -o name | grep .").result());
     });
 
@@ -83,7 +85,8 @@ fn wrong_clocks_do_no_lasting_harm() {
         let before = digest();
         m1.power_off();
         m1.power_on();
-        m1.sh(&format!("setsid -f env {} &>/dev/null", with_clock("@1970-01-02 00:00:00", "barque agent"))).ok();
+        m1.sh(&format!("setsid -f env {} &>/dev/null", with_clock("@1970-01-02 00:00:00", "barque agent -o text")))
+            .ok();
         until("the agent has written its files and started etcd", || m1.sh("pgrep -f '^[^ ]*/etcd --name'").result());
         assert_eq!(digest(), before);
         kill(m1, "barque agent");

@@ -15,6 +15,7 @@ const FIXED: [&str; 4] = ["/network", "/keyAlgorithm", "/dns/enabled", "/kubelet
 pub fn kept(spec: &ClusterSpec) -> ClusterSpec {
     let mut base = ClusterSpec::new(spec.version, spec.network.dns_address());
     (base.network, base.key_algorithm, base.dns.enabled) = (spec.network.clone(), spec.key_algorithm, spec.dns.enabled);
+    base.etcd.external.clone_from(&spec.etcd.external);
     base.kubelet
         .config
         .extend(spec.kubelet.config.get_key_value("cgroupDriver").map(|(key, value)| (key.clone(), value.clone())));
@@ -29,6 +30,12 @@ pub fn check(from: &ClusterSpec, to: &ClusterSpec) -> Result<(), Invalid> {
     if let Some(Difference { field, from, .. }) = differences(from, to).into_iter().find(is_fixed) {
         let back = if from.is_null() { "leave it out".into() } else { format!("set it back to {from}") };
         return Err(Invalid(format!("spec.{field} cannot change on a running cluster; {back}")));
+    }
+    if from.etcd.external.is_some() != to.etcd.external.is_some() {
+        return Err(Invalid(
+            "a running cluster cannot move between its own etcd and an external one; keep spec.etcd.external as it was"
+                .into(),
+        ));
     }
     let (from, to) = (from.version, to.version);
     if from.major != to.major || from.minor.abs_diff(to.minor) > 1 {
@@ -47,7 +54,10 @@ pub fn stages(from: &ClusterSpec, to: &ClusterSpec) -> Vec<Stage> {
     let tiers = [
         (
             Stage::ApiServers,
-            from.etcd != to.etcd || from.api_server.extra_args != to.api_server.extra_args || from.files != to.files,
+            from.etcd != to.etcd
+                || (&from.api_server.extra_args, from.api_server.drain_delay)
+                    != (&to.api_server.extra_args, to.api_server.drain_delay)
+                || from.files != to.files,
         ),
         (
             Stage::Controllers,
@@ -59,7 +69,8 @@ pub fn stages(from: &ClusterSpec, to: &ClusterSpec) -> Vec<Stage> {
             Stage::Nodes,
             from.kubelet != to.kubelet
                 || from.kube_proxy != to.kube_proxy
-                || from.image_repository != to.image_repository,
+                || (&from.image_repository, &from.registries, &from.proxy)
+                    != (&to.image_repository, &to.registries, &to.proxy),
         ),
     ];
     let mut tiers: Vec<Stage> =

@@ -176,7 +176,8 @@ impl World {
         };
         let node = supervise::Node {
             phase: Some(Phase::Active),
-            halted: false, lingers: false,
+            halted: false,
+            lingers: false,
             rendered: true,
             current: true,
             may_disrupt: turn::may_disrupt(&host, &self.snapshot),

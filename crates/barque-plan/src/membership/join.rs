@@ -106,6 +106,17 @@ pub fn join_step(host: &Host, snapshot: &Snapshot, members: &[EtcdMember], etcd_
             };
         }
     }
+    if !state.has_own_etcd() {
+        let masters = lagging(host, snapshot)
+            .into_iter()
+            .filter(|name| super::down(snapshot).iter().all(|down| down.name != *name))
+            .collect::<Vec<_>>();
+        return if masters.is_empty() {
+            JoinStep::Edit(Edit::Activate(host.id.clone()))
+        } else {
+            JoinStep::Wait(Wait::Names(masters))
+        };
+    }
     let down: Vec<Name> = super::down(snapshot).into_iter().map(|master| master.name.clone()).collect();
     match (members.iter().find(|member| member.is(host)), &state.turn) {
         (Some(member), _) if !member.is_learner => JoinStep::Edit(Edit::Activate(host.id.clone())),

@@ -28,7 +28,7 @@ pub fn may_remove(id: &Id, snapshot: &Snapshot) -> Result<(), Unsafe> {
         down(snapshot).into_iter().filter(|host| host.id != *id).map(|host| host.name.clone()).collect();
     if remaining == 0 {
         Err(Unsafe::LastMaster)
-    } else if remaining - down.len() < quorum(remaining) {
+    } else if remaining - down.len() < if snapshot.state.has_own_etcd() { quorum(remaining) } else { 1 } {
         Err(Unsafe::Quorum(down))
     } else {
         Ok(())

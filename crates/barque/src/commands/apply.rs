@@ -1,29 +1,45 @@
 //! `barque apply`.
 
+mod hosts;
 pub mod settings;
 
 use std::path::PathBuf;
 
-use anyhow::Result;
+use anyhow::{Result, bail};
+use barque_core::Invalid;
 
-use super::config;
 use crate::changes::ChangeOptions;
 use crate::context::Context;
 
 #[derive(clap::Args)]
 #[command(
-    after_help = "A setting that the file leaves out goes back to its default, except for the version, the endpoint,\nthe extra names and what cannot change. `barque config show` prints the present settings as a file."
+    after_help = "If the file lists masters, barque logs in to each host with ssh, and builds or changes the cluster there.\nOtherwise it changes the settings of this machine's cluster.\nA setting that the file leaves out goes back to its default, except for the version, the endpoint,\nthe extra and public names, and what cannot change. If apply is interrupted, run it again."
 )]
 pub struct Args {
     /// barque's own config file, or kubeadm's; - is standard input
     #[arg(short, long, alias = "config", value_name = "FILE")]
     file: PathBuf,
+    /// Remove and reset the nodes that the file does not list
+    #[arg(long)]
+    prune: bool,
+    /// Give the hosts their programs and images from this bundle
+    #[arg(long, value_name = "FILE")]
+    bundle: Option<PathBuf>,
     #[command(flatten)]
     change: ChangeOptions,
 }
 
 pub async fn run(context: &Context, args: Args) -> Result<()> {
-    let config = config::load(&args.file)?;
+    let config = context.config(&args.file)?;
+    if !config.inventory.masters.is_empty() {
+        return hosts::apply(context, config, &args).await;
+    }
+    if args.prune {
+        bail!(Invalid("--prune needs a file that lists the hosts, under spec.masters and spec.workers".into()));
+    }
+    if let Some(bundle) = args.bundle.as_ref().filter(|_| !args.change.dry_run) {
+        super::bundle::spread(context, bundle).await?;
+    }
     settings::apply(context, &config, &args.change).await?.print(context);
     Ok(())
 }

@@ -106,6 +106,7 @@ async fn in_cluster(context: &Context) -> Result<Vec<Row>> {
             with_ports(API_SERVER, |ports| ports.api)
                 .chain(with_ports(ETCD_SERVER, |ports| ports.etcd_client))
                 .chain(with_ports(ETCD_PEER, |ports| ports.etcd_peer))
+                .filter(|(_, stem, _)| *stem == API_SERVER || records.copy.state.has_own_etcd())
                 .collect()
         }
         None => cluster_record(&context.api().await?)

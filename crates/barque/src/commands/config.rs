@@ -42,6 +42,40 @@ pub fn read_beside(config: &Path, file: &str) -> Result<barque_core::secret::Sec
     text.map(Into::into).map_err(|_| Invalid(format!("{} is not text in UTF-8", path.display())))
 }
 
+/// A file, or the YAML and JSON files directly in a folder, as kubectl takes them.
+fn read_manifest(path: &Path) -> Result<(String, barque_core::secret::Secret), Invalid> {
+    let is_manifest = |file: &PathBuf| {
+        file.extension().is_some_and(|kind| ["yaml", "yml", "json"].iter().any(|known| kind == *known))
+    };
+    let paths = if path.is_dir() {
+        barque_host::files::list(path)
+            .map_err(|error| Invalid(error.to_string()))?
+            .into_iter()
+            .filter(is_manifest)
+            .collect()
+    } else {
+        vec![path.to_owned()]
+    };
+    let mut objects = Vec::new();
+    for file in paths {
+        let bytes = barque_host::files::read(&file).map_err(|error| Invalid(error.to_string()))?;
+        objects.extend(config::objects(
+            &file.display().to_string(),
+            &bytes.ok_or_else(|| Invalid(format!("{} does not exist", file.display())))?,
+        )?);
+    }
+    let text = json!(objects).to_string().into();
+    barque_agent::manifests::packed(&text).map_err(|reason| Invalid(format!("{}: {reason}", path.display())))?;
+    Ok((barque_pki::identity::file_digest(&text), text))
+}
+
+/// For downloads before there is a cluster.
+pub fn proxy(config: &Config, spec: &ClusterSpec) -> Option<barque_artifacts::Proxy> {
+    let mut settings = barque_plan::node_settings::planned(&"barque".parse().ok()?, spec);
+    settings.secrets.clone_from(&config.contents);
+    barque_agent::records::proxy(&settings)
+}
+
 /// Prints its warnings.
 pub fn load(path: &Path) -> Result<Config> {
     let (name, mut bytes) = (path.display().to_string(), Vec::new());
@@ -53,6 +87,7 @@ pub fn load(path: &Path) -> Result<Config> {
         let content = read_beside(path, file)?;
         Ok((barque_pki::identity::file_digest(&content), content))
     })?;
+    config.read_manifests(|entry| read_manifest(&path.parent().unwrap_or(Path::new("")).join(entry)))?;
     config.warnings.iter().for_each(|warning| ui::warn(warning));
     let recipients = config.over(&ClusterSpec::new(Version::default(), [0, 0, 0, 0].into()))?.backup.recipients;
     barque_artifacts::backup::Lock::Recipients(recipients)
@@ -108,11 +143,15 @@ pub async fn check_scheduler(spec: &ClusterSpec, mut shelf: Shelf, may_download:
     Ok(())
 }
 
-fn spec_of(config: &Config) -> Result<ClusterSpec> {
+pub fn spec_of(config: &Config) -> Result<ClusterSpec> {
     let version = version(config)?.unwrap_or_else(default_kubernetes);
     version_note(version)?.inspect(|note| ui::warn(note));
-    let address =
-        config.ranges().map(|ranges| ranges.primary.addr()).or(config.founder.address).unwrap_or([0, 0, 0, 0].into());
+    let address = config
+        .ranges()
+        .map(|ranges| ranges.primary.addr())
+        .or(config.founder.address)
+        .or_else(|| config.inventory.masters.first()?.own_address())
+        .unwrap_or([0, 0, 0, 0].into());
     let spec = config.over(&ClusterSpec::new(version, address))?;
     spec.validate()?;
     Ok(spec)
@@ -143,7 +182,7 @@ pub async fn run(context: &Context, command: Command) -> Result<()> {
         Command::Show(args) => {
             let (name, spec) = match (args.file.or(args.config), context.local_master()?) {
                 (None, Some(records)) => (json!(records.copy.state.name), json!(records.copy.state.spec)),
-                (None, None) if context.is_remote() => {
+                (None, None) if context.is_remote() || context.remembered()?.is_some() => {
                     let (mut record, cluster) = cluster_record(&context.api().await?).await?;
                     (json!(cluster.name), record["spec"].take())
                 }

@@ -38,6 +38,10 @@ async fn diagnose(context: &Context, names: Vec<San>) -> Result<Diagnosis> {
     Ok(doctor::diagnose(&survey::run(&context.route().await?, names, own_view).await))
 }
 
+pub async fn diagnose_elsewhere(route: &barque_cluster::route::Route) -> Diagnosis {
+    doctor::diagnose(&survey::run(route, Vec::new(), None).await)
+}
+
 /// The line with which `up`, `init` and a master's `join` end.
 pub async fn verdict(context: &Context) -> String {
     match diagnose(context, Vec::new()).await {
@@ -64,7 +68,7 @@ pub async fn run(context: &Context, args: Args) -> Result<()> {
     Ok(())
 }
 
-fn describe_finding(finding: &Finding) -> String {
+pub fn describe_finding(finding: &Finding) -> String {
     let severity = if finding.severity == Outcome::Fault { "FAULT" } else { "warning" };
     let mut text =
         format!("{severity} [{}]\n  Seen:    {}.\n  Breaks:  {}.\n  Fix:\n", finding.id, finding.seen, finding.breaks);

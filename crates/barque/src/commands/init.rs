@@ -18,6 +18,7 @@ use barque_plan::{node_settings, preflight};
 use jiff::{SignedDuration, Timestamp};
 use serde_json::json;
 
+use super::bundle;
 use crate::commands::token::{self, Invitation};
 use crate::commands::{config, doctor};
 use crate::context::Context;
@@ -39,6 +40,12 @@ pub struct Args {
     /// The version of Kubernetes [default: the one in --bin-dir, else barque's own default]
     #[arg(long, value_name = "VERSION")]
     kubernetes_version: Option<Version>,
+    /// Take the programs and images from this bundle
+    #[arg(long, value_name = "FILE")]
+    bundle: Option<PathBuf>,
+    /// For `apply`, which makes its own
+    #[arg(long, hide = true)]
+    no_tokens: bool,
     /// Accept etcd 3.4, which is all that conda-forge has
     #[arg(long)]
     allow_old_etcd: bool,
@@ -63,12 +70,19 @@ pub struct Args {
 }
 
 pub async fn run(context: &Context, mut args: Args) -> Result<()> {
-    let config = args.config.as_deref().map(config::load).transpose()?.unwrap_or_default();
+    let config = args.config.as_deref().map(|path| context.config(path)).transpose()?.unwrap_or_default();
+    if !config.inventory.masters.is_empty() {
+        ui::warn("init sets up this host alone. `barque apply -f` is what acts on spec.masters and spec.workers");
+    }
     args.host.fill(&config.founder, &mut args.checks);
     args.host.cert_dir = args.host.cert_dir.or_else(|| config.cert_dir.clone());
     args.cluster_name = args.cluster_name.or_else(|| config.name.clone());
     args.certificate_key = args.certificate_key.or_else(|| config.founder.certificate_key.clone());
     args.kubernetes_version = args.kubernetes_version.or(config::version(&config)?);
+    if let Some(path) = &args.bundle {
+        let index = if args.checks.dry_run { bundle::read_index(path)? } else { bundle::import(context, path)? };
+        args.kubernetes_version = args.kubernetes_version.or(context.own_node()?.is_none().then_some(index.kubernetes));
+    }
     let (enrolment, subject) = match context.own_node()? {
         Some(Node::Master(records)) => resume(context, &args, &config, *records)?,
         Some(Node::Worker(_)) => bail!(Invalid(format!(
@@ -85,9 +99,15 @@ pub async fn run(context: &Context, mut args: Args) -> Result<()> {
     enrolment.execute(context).await?;
 
     let (api, records) = (context.api().await?, context.required_master()?);
-    let (for_workers, for_masters) = invite(&api, &args, &config).await?;
+    super::apply::settings::store_manifests(&api, &config.manifests).await?;
+    let invitations = if args.no_tokens { None } else { Some(invite(&api, &args, &config).await?) };
     let state = node_health::await_node(&Node::Master(Box::new(records.clone()))).await?;
     let spec = &records.copy.state.spec;
+    super::apply::settings::apply_manifests(&api, &spec.manifests).await?;
+    let Some((for_workers, for_masters)) = invitations else {
+        context.print(&json!({"name": records.host().name}), &state);
+        return Ok(());
+    };
     let expects_dns = records.node.kubelet.is_some() && spec.network.is_complete() && spec.dns.enabled;
     let dns_fault = if expects_dns { node_health::await_dns(&api).await } else { None };
     dns_fault.iter().for_each(|fault| ui::warn(fault));
@@ -187,6 +207,7 @@ async fn found<'a>(context: &'a Context, args: &Args, config: &Config) -> Result
             etcd: if args.allow_old_etcd { EtcdWanted::Any } else { EtcdWanted::Supported },
         },
     );
+    let shelf = Shelf { proxy: config::proxy(config, &spec), ..shelf };
     config::check_scheduler(&spec, shelf.clone(), !args.checks.dry_run).await?;
 
     let imported = cert_dir::imported(&existing);
@@ -203,6 +224,13 @@ async fn found<'a>(context: &'a Context, args: &Args, config: &Config) -> Result
     }
     let writer = enrol::writer(async move |etcd| {
         let keys = Identity { files, ..identity::complete(existing, spec.key_algorithm, Timestamp::now())? };
+        if let Some(etcd) = &spec.etcd.external {
+            let held = barque_agent::records::connect(&keys, Some(etcd), []).await?.snapshot().await;
+            anyhow::ensure!(
+                held.is_err(),
+                "that etcd holds a cluster of barque's already. Join that one, or give this one an etcd of its own"
+            );
+        }
         let copy = enrol::founding_copies(cluster_name, spec, etcd, &keys, std::slice::from_ref(&node))?.remove(0);
         Records::new(&context.layout, node, copy).write()
     });

@@ -55,6 +55,9 @@ pub struct Args {
     /// Give this worker new credentials in place, with a token from `barque token create --node`
     #[arg(long, conflicts_with_all = ["control_plane", "dry_run"])]
     rejoin: bool,
+    /// Take the programs and images from this bundle
+    #[arg(long, value_name = "FILE")]
+    bundle: Option<PathBuf>,
     /// A file with kubeadm's JoinConfiguration; flags override it
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
@@ -122,6 +125,7 @@ pub async fn run(context: &Context, args: Args) -> Result<()> {
         );
         return Ok(());
     }
+    args.bundle.iter().try_for_each(|path| super::bundle::import(context, path).map(drop))?;
     enrolment.execute(context).await?;
 
     control::status(&context.layout).await?.report.repairs.iter().for_each(|repair| ui::warn(&repair.to_string()));

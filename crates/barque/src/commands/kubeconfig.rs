@@ -12,7 +12,7 @@ use barque_plan::kubeconfig::{self, Credentials};
 use jiff::{SignedDuration, Timestamp};
 
 use crate::context::Context;
-use crate::ui;
+use crate::{remembered, ui};
 
 #[derive(clap::Args)]
 #[command(after_help = "Kubernetes cannot revoke a certificate, so give other people a short --ttl.")]
@@ -23,6 +23,9 @@ pub struct Args {
     /// The address to put in it [default: the cluster's endpoint, else this master]
     #[arg(long, value_name = "URL")]
     server: Option<Endpoint>,
+    /// Use a master's public address, for clients outside its NAT
+    #[arg(long, conflicts_with = "server")]
+    public: bool,
     /// Make it for this user, who has only the rights that you grant [default: an administrator]
     #[arg(long, alias = "client-name", value_name = "NAME", value_parser = clap::builder::NonEmptyStringValueParser::new())]
     user: Option<String>,
@@ -34,9 +37,22 @@ pub struct Args {
     ttl: Option<SignedDuration>,
 }
 
-pub fn run(context: &Context, args: Args) -> Result<()> {
+pub async fn run(context: &Context, args: Args) -> Result<()> {
     if args.ttl.is_some_and(|ttl| ttl.is_zero()) {
         bail!(Invalid("a certificate cannot last for ever: give --ttl a length such as 30d".into()));
+    }
+    let lacks_public = || {
+        Invalid("no public address is set. Give the master a publicAddress in the config file, and apply that".into())
+    };
+    if let Some(cluster) = context
+        .remembered()?
+        .filter(|_| args.user.is_none() && args.ttl.is_none() && !context.layout.node_record().exists())
+    {
+        let server =
+            if args.server.is_some() { args.server } else { remembered::choose_server(&cluster, args.public).await };
+        let config = remembered::kubeconfig(&cluster, &server.ok_or_else(lacks_public)?);
+        context.print(&config, &yaml::to_string(&config));
+        return Ok(());
     }
     let records = context.required_master()?;
     let (state, host, mut ca) = (&records.copy.state, records.host(), records.identity()?.cluster_ca);
@@ -49,7 +65,11 @@ pub fn run(context: &Context, args: Args) -> Result<()> {
         ca.signer = next;
     }
     let own = if host.is_local() { loopback(host.ports.balancer) } else { host.api() };
-    let server = args.server.or_else(|| state.spec.endpoint.clone()).unwrap_or_else(|| own.into());
+    let public = args
+        .public
+        .then(|| state.spec.public_addresses.get(&host.name).cloned().ok_or_else(lacks_public))
+        .transpose()?;
+    let server = args.server.or(public).or_else(|| state.spec.endpoint.clone()).unwrap_or_else(|| own.into());
     let claims = match &args.user {
         Some(user) => Claims { groups: args.groups, ..Claims::client(user, &[]) },
         None => Claims::client(ADMIN_USER, &[ADMIN_GROUP]),

@@ -7,7 +7,7 @@ use anyhow::{Context as _, Result, bail};
 use barque_artifacts::{EtcdWanted, Program, Shelf, Wanted, default_kubernetes};
 
 use crate::context::{Context, is_listening};
-use crate::ui;
+use crate::{remembered, ui};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -23,8 +23,12 @@ pub async fn run(context: &Context, args: Args) -> Result<()> {
         .take_while(|word| *word != "--")
         .any(|word| word.to_string_lossy().starts_with("--kubeconfig"));
     // Without a cluster of ours, kubectl would act on whichever cluster the shell points at.
-    let master =
-        if names_its_own || context.is_remote() { context.local_master()? } else { Some(context.required_master()?) };
+    let built = context.remembered()?.filter(|_| !names_its_own);
+    let master = if names_its_own || context.is_remote() || built.is_some() {
+        context.local_master()?
+    } else {
+        Some(context.required_master()?)
+    };
     let mut shelf = match &master {
         Some(records) => records.shelf(),
         None => {
@@ -39,7 +43,13 @@ pub async fn run(context: &Context, args: Args) -> Result<()> {
         .args(context.kube_context().map(|name| format!("--context={name}")))
         .args(&args.arguments)
         .envs(context.kubeconfig().map(|path| ("KUBECONFIG", path)));
-    if let Some(records) = master.filter(|_| !names_its_own) {
+    if let Some(cluster) = built.filter(|_| master.is_none()) {
+        let server =
+            remembered::choose_server(&cluster, false).await.context("the remembered cluster has no server")?;
+        let path = context.layout.remembered_kubeconfig();
+        barque_host::files::write(&path, remembered::kubeconfig(&cluster, &server).to_string().as_bytes(), 0o600)?;
+        command.env("KUBECONFIG", path);
+    } else if let Some(records) = master.filter(|_| !names_its_own) {
         if !is_listening(records.host().ports.balancer) {
             bail!("the cluster is not running on this machine. {}", context.start_hint());
         }

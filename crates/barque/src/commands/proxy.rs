@@ -9,7 +9,7 @@ use barque_core::Invalid;
 use barque_core::backends::Backends;
 use tokio::net::TcpListener;
 
-use crate::context::{Context, persist};
+use crate::context::{Context, find_record, persist};
 use crate::ui;
 
 #[derive(clap::Args)]
@@ -20,6 +20,12 @@ pub struct Args {
     /// Where to listen
     #[arg(long, value_name = "IP:PORT", default_value = "127.0.0.1:7443", value_parser = listen_address)]
     listen: SocketAddr,
+    /// Use the masters' public addresses [default: if the kubeconfig does]
+    #[arg(long)]
+    public: bool,
+    /// Print an HAProxy configuration for these masters, and end
+    #[arg(long)]
+    print_haproxy: bool,
     /// Follow this list, as the agent's own balancer does
     #[arg(long, hide = true)]
     backends: Option<PathBuf>,
@@ -64,21 +70,29 @@ pub async fn run(context: &Context, args: Args) -> Result<()> {
         }
     }
     let api = context.api().await?;
+    let list_servers = async || persist(async || proxy::servers_of(&api, api.endpoint(), args.public).await).await;
+    if args.print_haproxy {
+        let (servers, record) = (list_servers().await?, find_record(&api).await.unwrap_or_default());
+        let drain = record.map_or(1, |(_, cluster)| cluster.settings.api_server.drain_seconds());
+        let config = barque_plan::haproxy::config(&args.listen.to_string(), &servers, drain);
+        context.print(&serde_json::json!({"servers": servers, "config": config}), &config);
+        return Ok(());
+    }
     let ca = api.ca().ok_or_else(|| {
         Invalid(
             "the kubeconfig names no certificate authority, so the masters cannot be told from other servers".into(),
         )
     })?;
     // By server too: clusters that imported the same CA must not share a list.
-    let path = context
-        .layout
-        .proxy_lists()
-        .join(format!("{}.json", &barque_pki::sha256_hex(format!("{ca}{}", api.server()).as_bytes())[..16]));
+    let path = context.layout.proxy_lists().join(format!(
+        "{}.json",
+        &barque_pki::sha256_hex(format!("{ca}{}{}", api.server(), args.public).as_bytes())[..16]
+    ));
     let servers = match proxy::saved(&path) {
         Some(saved) => saved.servers,
-        None => persist(async || proxy::servers_of(&api).await).await?,
+        None => list_servers().await?,
     };
     let listener = listen().await?;
     ui::say(&format!("Listening on {0}. Use it with `kubectl --server https://{0}`", listener.local_addr()?));
-    match proxy::serve_cluster(listener, &api, Backends { ca, servers }, &path).await? {}
+    match proxy::serve_cluster(listener, &api, Backends { ca, servers }, &path, args.public).await? {}
 }

@@ -52,6 +52,9 @@ pub async fn run(context: &Context, args: Args) -> Result<()> {
     if own.copy.state.is_founding() && !own.copy.state.former.is_empty() && !args.dry_run {
         return rebirth::start(context, *own, "recovered").await;
     }
+    if !own.copy.state.has_own_etcd() {
+        bail!(Invalid("this cluster's etcd is external, and is recovered with its own tools. `barque restore` rebuilds the cluster on an etcd of barque's".into()));
+    }
     if own.copy.state.is_superseded {
         bail!("the cluster was already restored or recovered elsewhere. Run `barque reset` here, then `barque join`");
     }

@@ -23,6 +23,9 @@ pub struct Args {
     /// Say what would be deleted, but change nothing
     #[arg(long)]
     dry_run: bool,
+    /// For `apply --prune`, which knows the host only by an address
+    #[arg(long, hide = true)]
+    only_if_named: Option<barque_core::names::Name>,
 }
 
 /// Deletes these paths, and the data folder too if that leaves it empty.
@@ -43,6 +46,9 @@ pub async fn run(context: &Context, args: Args) -> Result<()> {
     let own =
         if context.up_layouts()?.is_empty() { Node::load(layout).unwrap_or_default() } else { context.own_node()? };
     let records = if let Some(Node::Master(records)) = &own { Some(records) } else { None };
+    if args.only_if_named.is_some_and(|name| own.as_ref().is_none_or(|node| node.record().host.name != name)) {
+        bail!("the host at that address is another one");
+    }
     let has_unit = systemd::unit_is_for(layout.root()) == Some(true);
     let present: Vec<PathBuf> = layout.contents().into_iter().filter(|path| path.symlink_metadata().is_ok()).collect();
     let folder = layout.root().display();
@@ -53,6 +59,7 @@ pub async fn run(context: &Context, args: Args) -> Result<()> {
         layout.etcd_data().join("member"),
         layout.backends(),
         layout.worker_copy(),
+        layout.programs().join("bundle"),
         layout.programs().join("official"),
         layout.programs().join("conda-forge"),
     ];

@@ -69,7 +69,9 @@ pub async fn run(context: &Context, args: Args) -> Result<()> {
         (state.id, state.spec.backup.to, state.spec.endpoint) = (barque_pki::random::id(), None, None);
         // With itself as the only former master, it tells nobody to stop.
         state.former = vec![node.host.clone()];
-    } else if own.is_none() && records::connect(&identity, others.iter().copied()).await.is_ok() {
+    } else if own.is_none()
+        && records::connect(&identity, saved.spec.etcd.external.as_ref(), others.iter().copied()).await.is_ok()
+    {
         bail!(
             "this cluster still runs, and a restore here would stop it. To try the backup out, pass --rehearsal. To go back in time, run this on one of its masters"
         );

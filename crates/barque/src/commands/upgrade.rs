@@ -1,8 +1,7 @@
 //! `barque upgrade`.
 
-use std::collections::BTreeMap;
-
 use anyhow::Result;
+use barque_core::config::Config;
 use barque_core::spec::ClusterSpec;
 use barque_core::version::Version;
 
@@ -17,15 +16,28 @@ use crate::context::Context;
 pub struct Args {
     /// The version of Kubernetes, such as 1.34.3
     version: Version,
+    /// Take the programs from this bundle. It goes by SSH to the hosts that `apply` set up from here
+    #[arg(long, value_name = "FILE")]
+    bundle: Option<std::path::PathBuf>,
     #[command(flatten)]
     change: ChangeOptions,
 }
 
 pub async fn to(desk: &mut Desk<'_>, version: Version, options: &ChangeOptions) -> Result<settings::Outcome> {
-    settings::change(desk, |held| Ok(ClusterSpec { version, ..held.clone() }), &BTreeMap::new(), options).await
+    settings::change(desk, |held| Ok(ClusterSpec { version, ..held.clone() }), &Config::default(), options).await
 }
 
-pub async fn run(context: &Context, Args { version, change }: Args) -> Result<()> {
+pub async fn run(context: &Context, Args { version, bundle, change }: Args) -> Result<()> {
+    if let Some(path) = &bundle {
+        let held = super::bundle::read_index(path)?.kubernetes;
+        anyhow::ensure!(
+            held == version,
+            barque_core::Invalid(format!("the bundle holds Kubernetes {held}, not {version}"))
+        );
+        if !change.dry_run {
+            super::bundle::spread(context, path).await?;
+        }
+    }
     let outcome = to(&mut Desk::open(context).await?, version, &change).await?;
     let text = match (change.dry_run, outcome.differences.is_empty()) {
         (true, false) => outcome.text(),

@@ -11,7 +11,7 @@ use barque_cluster::wait::{self, Attempt};
 use barque_core::layout::Layout;
 use barque_core::node::{Host, Ports, loopback};
 use barque_core::process::Component;
-use barque_core::spec::ClusterSpec;
+use barque_core::spec::{ClusterSpec, EtcdSpec};
 use barque_core::state::ClusterState;
 use barque_host::process::{Process, marked_command};
 use barque_host::{facts, files, logs};
@@ -96,7 +96,11 @@ pub(super) async fn run(conductor: &Conductor<'_>, link: &Link, to: &ClusterSpec
         .collect::<Result<Vec<_>>>()?;
     let ports = Ports { api: free[0], etcd_client: free[1], etcd_peer: free[2], ..agent.host().ports };
     let host = Host { address: loopback(0).ip(), ports, ..agent.host().clone() };
-    let state = ClusterState { spec: to.clone(), changes: Default::default(), ..link.snapshot.state.clone() };
+    let state = ClusterState {
+        spec: ClusterSpec { etcd: EtcdSpec { external: None, ..to.etcd.clone() }, ..to.clone() },
+        changes: Default::default(),
+        ..link.snapshot.state.clone()
+    };
     let context = commands::Context {
         layout: &agent.layout,
         state: &state,

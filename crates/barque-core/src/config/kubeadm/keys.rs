@@ -142,10 +142,7 @@ const CLUSTER: &[Field] = &[
     key("scheduler", Fields(&controller(Scheduler))),
     key(
         "etcd",
-        Fields(&[
-            key("local", Fields(LOCAL_ETCD)),
-            key("external", Refused("this release runs its own etcd on the masters, and cannot use an external one")),
-        ]),
+        Fields(&[key("local", Fields(LOCAL_ETCD)), key("external", Fields(crate::config::own::EXTERNAL_ETCD))]),
     ),
     key(
         "dns",

@@ -1,9 +1,13 @@
 //! Giving a running cluster other settings, for `apply` and `upgrade`.
 
 use std::collections::BTreeMap;
+use std::time::Duration;
 
-use anyhow::{Result, bail};
+use anyhow::{Context as _, Result, bail};
+use barque_agent::manifests;
 use barque_artifacts::version_note;
+use barque_cluster::api::{self, Api};
+use barque_cluster::wait::{self, Attempt};
 use barque_core::Invalid;
 use barque_core::change::{Course, Kind, Stage};
 use barque_core::config::Config;
@@ -71,17 +75,23 @@ pub async fn apply(context: &Context, config: &Config, options: &ChangeOptions) 
     let version = config::version(config)?;
     let wanted = |held: &ClusterSpec| {
         let mut base = settings::kept(held);
+        base.public_addresses.clone_from(&held.public_addresses);
         (base.endpoint, base.api_server.cert_sans) = (held.endpoint.clone(), held.api_server.cert_sans.clone());
-        Ok(ClusterSpec { version: version.unwrap_or(held.version), ..config.over(&base)? })
+        let mut spec = ClusterSpec { version: version.unwrap_or(held.version), ..config.over(&base)? };
+        // Unlike other maps, one that is given replaces the whole, so that an address can be taken away.
+        if let Some(given) = config.get("publicAddresses") {
+            spec.public_addresses.retain(|name, _| given.get(name.as_str()).is_some());
+        }
+        Ok(spec)
     };
-    change(&mut desk, wanted, &config.contents, options).await
+    change(&mut desk, wanted, config, options).await
 }
 
 /// `wanted` maps the settings that were last asked for to the new ones.
 pub async fn change(
     desk: &mut Desk<'_>,
     wanted: impl Fn(&ClusterSpec) -> Result<ClusterSpec, Invalid>,
-    contents: &BTreeMap<String, Secret>,
+    config: &Config,
     options: &ChangeOptions,
 ) -> Result<Outcome> {
     let (_, cluster) = desk.read().await?;
@@ -107,12 +117,13 @@ pub async fn change(
     let is_sealed = |digest: &String| {
         cluster.wanted.iter().chain([from]).any(|spec| spec.sealed_files().any(|(_, held)| held == digest))
     };
-    for (digest, content) in contents.iter().filter(|(digest, _)| !is_sealed(digest)) {
+    for (digest, content) in config.contents.iter().filter(|(digest, _)| !is_sealed(digest)) {
         let metadata = barque_plan::objects::in_system(&record::file_secret_name(digest));
         let carrier =
             json!({"apiVersion": "v1", "kind": "Secret", "metadata": metadata, "stringData": {"content": content}});
         persist(async || Ok(desk.api.apply(&carrier).await?)).await?;
     }
+    store_manifests(&desk.api, &config.manifests).await?;
     let write = desk.edit(|found, cluster| {
         found["spec"] = json!(wanted(cluster.wanted.as_ref().unwrap_or(&cluster.settings))?);
         Ok(())
@@ -128,5 +139,27 @@ pub async fn change(
     if outcome.stages.is_empty() {
         desk.await_rendered().await?;
     }
+    if from.manifests != to.manifests || !config.manifests.is_empty() {
+        apply_manifests(&desk.api, &to.manifests).await?;
+    }
     Ok(outcome)
+}
+
+pub async fn store_manifests(api: &Api, manifests: &BTreeMap<String, Secret>) -> Result<()> {
+    for (digest, objects) in manifests {
+        persist(async || manifests::store(api, digest, objects).await).await?;
+    }
+    Ok(())
+}
+
+/// The masters would do it too, but then nobody would see the error.
+pub async fn apply_manifests(api: &Api, digests: &[String]) -> Result<()> {
+    // A kind that a manifest defines takes a moment to be served.
+    let may_pass = |error: &api::Error| error.is_transient() || error.code() == Some(404);
+    let applied = wait::until(Duration::from_secs(15), async || match manifests::apply(api, digests).await {
+        Err(error) if error.downcast_ref().is_some_and(may_pass) => Ok(Attempt::NotYet(error.to_string())),
+        outcome => outcome.map(Attempt::Done),
+    });
+    applied.await.context("the settings are in force, but a manifest is not")?;
+    persist(async || manifests::forget_others(api, digests).await).await
 }

@@ -32,13 +32,17 @@ fn adopt(facts: &mut Facts, cluster: ClusterStatus) {
     facts.barque = Some(cluster);
 }
 
-pub async fn read(session: &mut Session, own_view: Option<ClusterStatus>) -> Read {
+pub async fn read(
+    session: &mut Session,
+    entry: &barque_core::names::Endpoint,
+    own_view: Option<ClusterStatus>,
+) -> Read {
     let whole = |object: &Value| Some(object.clone());
     let mut facts = Facts { nodes: session.list(nodes::COLLECTION, Node::read).await, ..Facts::blank("") };
     let published =
         session.list(record::COLLECTION, record::status).await.ok().and_then(|found| found.into_iter().next());
     if let Some(cluster) = own_view.or(published) {
-        adopt(&mut facts, cluster);
+        adopt(&mut facts, cluster.as_seen_from(entry, false));
     } else {
         let map = session.get(&config_map_path("kubeadm-config")).await.ok().flatten();
         if let Some(config) =

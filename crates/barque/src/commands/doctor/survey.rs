@@ -202,7 +202,7 @@ pub async fn run(entry: &Route, extra_names: Vec<San>, own_view: Option<ClusterS
     let sampler = Sampler::default();
     let from_within = async {
         let read = match first_usable(entry).await {
-            Ok(mut session) => facts::read(&mut session, own_view).await,
+            Ok(mut session) => facts::read(&mut session, &entry.server, own_view).await,
             Err(why) => facts::without_api(&why, own_view),
         };
         let mut inner = entry.clone();

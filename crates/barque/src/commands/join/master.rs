@@ -30,7 +30,7 @@ pub(super) async fn prepare<'a>(
     key: &OpeningKey,
 ) -> Result<Enrolment<'a>> {
     let ticket = open_ticket(&found.api, &found.token, key).await?;
-    let store = records::connect(&ticket.identity, &ticket.masters)
+    let store = records::connect(&ticket.identity, ticket.external_etcd.as_ref(), &ticket.masters)
         .await
         .context("a master must reach the other masters' etcd, on TCP ports 2379 and 2380")?;
     let snapshot = store.snapshot().await?;
@@ -49,7 +49,7 @@ pub(super) async fn prepare<'a>(
     membership::admit(&node.host, &snapshot)?;
     found.check_name_is_free(&node.host.name).await?;
     if !args.checks.dry_run {
-        knock::ask(&store, &node.host).await?;
+        knock::ask(&store, &node.host, snapshot.state.has_own_etcd()).await?;
         ui::say(&format!("Joining as the master {} ({address}), which the others can reach", node.host.name));
     }
     let programs = Program::of_node(&node, snapshot.state.spec.network.kube_proxy);

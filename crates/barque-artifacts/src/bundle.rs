@@ -1,0 +1,168 @@
+//! Everything that an offline site needs, in one file: a zstd-compressed tar of `bundle.json` and
+//! then the files that it lists, in that order. The archive's own paths are never written to.
+
+use std::fs::{self, DirBuilder, File, Permissions};
+use std::io::{self, Read, Write};
+use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+
+use atomic_write_file::AtomicWriteFile;
+use barque_core::stored::Stored;
+use barque_core::version::Version;
+use serde::{Deserialize, Serialize};
+
+use crate::Program;
+use crate::cache::copy_and_hash;
+
+const INDEX: &str = "bundle.json";
+const LARGEST_INDEX: u64 = 1 << 20;
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Index {
+    pub kubernetes: Version,
+    pub arch: String,
+    pub files: Vec<Item>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Item {
+    pub path: String,
+    pub sha256: String,
+}
+
+impl Stored for Index {
+    const KIND: &'static str = "bundle";
+    const FORMAT: u32 = 1;
+}
+
+/// As in a `--bin-dir`, so that bundles of two releases can lie side by side.
+pub fn path_of(program: Program, kubernetes: Version) -> String {
+    match program {
+        _ if program.is_of_kubernetes() => format!("bin/v{kubernetes}/{program}"),
+        _ if Program::CNI.contains(&program) => format!("bin/cni/{program}"),
+        _ => format!("bin/{program}"),
+    }
+}
+
+fn is_safe(path: &str) -> bool {
+    let is_word = |part: &str| {
+        !part.is_empty()
+            && !part.starts_with('.')
+            && part.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"._-".contains(&byte))
+    };
+    (path.starts_with("bin/") || path.starts_with("images/"))
+        && path.split('/').all(is_word)
+        && path.split('/').count() <= 3
+}
+
+/// Each file with its path in the bundle.
+pub fn write(to: impl Write, kubernetes: Version, arch: String, files: &[(String, PathBuf)]) -> io::Result<Index> {
+    let item = |(path, source): &(String, PathBuf)| {
+        Ok(Item { path: path.clone(), sha256: copy_and_hash(&mut File::open(source)?, &mut io::sink())? })
+    };
+    let index = Index { kubernetes, arch, files: files.iter().map(item).collect::<io::Result<_>>()? };
+    let mut archive = tar::Builder::new(zstd::Encoder::new(to, 3)?);
+    let mut append = |path: &str, size: u64, content: &mut dyn Read| {
+        let mut header = tar::Header::new_ustar();
+        header.set_size(size);
+        header.set_mode(if path.starts_with("bin/") { 0o755 } else { 0o644 });
+        archive.append_data(&mut header, path, content)
+    };
+    let text = index.encode();
+    append(INDEX, text.len() as u64, &mut text.as_slice())?;
+    files.iter().try_for_each(|(path, source)| append(path, fs::metadata(source)?.len(), &mut File::open(source)?))?;
+    archive.into_inner()?.finish()?.flush().map(|()| index)
+}
+
+/// Gives `take` the index, and then each file in turn, unless it answered the index with false.
+fn walk(
+    from: impl Read,
+    mut take: impl FnMut(&Index, Option<(&Item, &mut dyn Read)>) -> io::Result<bool>,
+) -> io::Result<Index> {
+    let mut archive = tar::Archive::new(zstd::Decoder::new(from)?);
+    // Raw, because tar would read a long-name record of any size into memory.
+    let mut entries = archive.entries()?.raw(true);
+    let mut next = |name: &str| match entries.next().transpose()? {
+        Some(entry) if *entry.path_bytes() == *name.as_bytes() => Ok(entry),
+        _ => Err(io::Error::other(format!("it lacks {name}"))),
+    };
+    let mut text = Vec::new();
+    next(INDEX)?.take(LARGEST_INDEX).read_to_end(&mut text)?;
+    let index = Index::decode(&text).map_err(io::Error::other)?;
+    if let Some(item) = index.files.iter().find(|item| !is_safe(&item.path)) {
+        return Err(io::Error::other(format!("it names the file {:?}, which has no place in a bundle", item.path)));
+    }
+    if take(&index, None)? {
+        index.files.iter().try_for_each(|item| take(&index, Some((item, &mut next(&item.path)?))).map(drop))?;
+    }
+    Ok(index)
+}
+
+pub fn index(from: impl Read) -> io::Result<Index> {
+    walk(from, |_, _| Ok(false))
+}
+
+/// A file appears under its name only once it has matched its checksum.
+pub fn unpack(from: impl Read, arch: &str, folder: &Path) -> io::Result<Index> {
+    walk(from, |index, file| {
+        if index.arch != arch {
+            return Err(io::Error::other(format!("it is for {}, and this host is {arch}", index.arch.escape_debug())));
+        }
+        let Some((item, content)) = file else { return Ok(true) };
+        let path = folder.join(&item.path);
+        // A program that is replaced, even by itself, is looked for again by its agent.
+        if File::open(&path)
+            .and_then(|mut held| copy_and_hash(&mut held, &mut io::sink()))
+            .is_ok_and(|held| held == item.sha256)
+        {
+            return Ok(true);
+        }
+        DirBuilder::new().recursive(true).mode(0o700).create(path.parent().unwrap_or(folder))?;
+        let mut target = AtomicWriteFile::open(&path)?;
+        target.set_permissions(Permissions::from_mode(if item.path.starts_with("bin/") { 0o755 } else { 0o644 }))?;
+        if copy_and_hash(content, &mut target)? != item.sha256 {
+            return Err(io::Error::other(format!("its {} does not match its checksum", item.path)));
+        }
+        target.commit().map(|()| true)
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn bundle(path: &str, content: &[u8], sha256: &str) -> Vec<u8> {
+        let index = Index {
+            kubernetes: Version::new(1, 34, 3),
+            arch: "amd64".into(),
+            files: vec![Item { path: path.into(), sha256: sha256.into() }],
+        }
+        .encode();
+        let mut archive = tar::Builder::new(Vec::new());
+        for (name, content) in [(INDEX, index.as_slice()), (path, content)] {
+            let mut header = tar::Header::new_old();
+            header.as_old_mut().name[..name.len()].copy_from_slice(name.as_bytes());
+            header.set_size(content.len() as u64);
+            header.set_cksum();
+            archive.append(&header, content).unwrap();
+        }
+        zstd::encode_all(archive.into_inner().unwrap().as_slice(), 1).unwrap()
+    }
+
+    #[test]
+    fn only_verified_files_appear_and_only_within_the_folder() {
+        let (root, sha256) = (tempfile::tempdir().unwrap(), copy_and_hash(&mut &b"x"[..], &mut io::sink()).unwrap());
+        let (folder, outside) = (root.path().join("in"), root.path().join("out").display().to_string());
+        for path in ["../out", "bin/../../out", &outside, "etc/passwd", "bin//x"] {
+            assert!(unpack(bundle(path, b"x", &sha256).as_slice(), "amd64", &folder).is_err(), "{path}");
+        }
+        assert_eq!(fs::read_dir(root.path()).unwrap().count(), 0);
+        assert!(
+            unpack(bundle("bin/etcd", b"y", &sha256).as_slice(), "amd64", &folder).is_err()
+                && !folder.join("bin/etcd").exists()
+        );
+        assert!(unpack(bundle("bin/etcd", b"x", &sha256).as_slice(), "arm64", &folder).is_err());
+        unpack(bundle("bin/etcd", b"x", &sha256).as_slice(), "amd64", &folder).unwrap();
+        assert_eq!(fs::read(folder.join("bin/etcd")).unwrap(), b"x");
+    }
+}

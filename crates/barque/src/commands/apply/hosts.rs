@@ -1,0 +1,216 @@
+//! Making the hosts that a file lists into its cluster, over SSH.
+
+mod cluster;
+mod survey;
+
+use anyhow::{Context as _, Result, bail};
+use barque_core::config::Config;
+use barque_core::inventory::Entry;
+use barque_core::names::Name;
+use barque_core::node::Role;
+use barque_core::{Invalid, list};
+use barque_plan::rollout::{self, Step};
+use futures_util::stream::{self, StreamExt};
+use serde_json::{Value, json};
+
+use super::Args;
+use crate::commands::remote::{Description, Parcel, Request};
+use crate::commands::{bundle, config};
+use crate::context::Context;
+use crate::ssh::{Remote, STAGED};
+use crate::ui;
+
+const AT_ONCE: usize = 16;
+
+struct Host {
+    entry: Entry,
+    role: Role,
+    remote: Remote,
+    /// Or why it cannot be reached.
+    description: Result<Description, String>,
+    step: Step,
+    /// What was done to it, or would be.
+    actions: Vec<&'static str>,
+    failure: Option<String>,
+}
+
+impl Host {
+    fn name(&self) -> Option<&Name> {
+        self.description.as_ref().ok().map(|description| &description.seen.name).or(self.entry.name.as_ref())
+    }
+
+    /// The flags that `init` and `join` share.
+    fn flags(&self) -> Vec<String> {
+        let name = self.name().map(|name| format!("--node-name={name}"));
+        name.into_iter()
+            .chain(self.entry.own_address().map(|address| format!("--apiserver-advertise-address={address}")))
+            .collect()
+    }
+
+    fn settle(&mut self, outcome: Result<()>) {
+        self.failure = self.failure.take().or(outcome.err().map(|error| barque_core::causes(error.as_ref())));
+        self.remote.line.finish(if self.failure.is_some() { "failed" } else { "done" });
+    }
+}
+
+async fn run_on(
+    context: &Context,
+    remote: &Remote,
+    words: impl IntoIterator<Item = impl Into<String>>,
+    config: Option<&Config>,
+) -> Result<Value> {
+    let words = words.into_iter().map(|word| word.into().into()).collect();
+    remote.ask(&Request::Run { words, config: config.map(Parcel::of), sources: context.sources() }).await
+}
+
+/// A host that has failed is left alone from then on.
+async fn on_each(hosts: &mut [Host], is_due: impl Fn(&Host) -> bool, work: impl AsyncFn(&mut Host) -> Result<()>) {
+    let due = hosts.iter_mut().filter(|host| host.failure.is_none() && is_due(host));
+    let attempt = async |host: &mut Host| {
+        let outcome = work(host).await;
+        host.settle(outcome);
+    };
+    stream::iter(due).for_each_concurrent(AT_ONCE, attempt).await;
+}
+
+pub(super) async fn apply(context: &Context, mut config: Config, args: &Args) -> Result<()> {
+    let bundle = args.bundle.as_deref().map(|path| bundle::read_index(path).map(|index| (path, index))).transpose()?;
+    let mut hosts = survey::all(&config).await?;
+    let asked: Vec<_> = hosts
+        .iter()
+        .map(|host| (host.role, host.description.as_ref().ok().map(|description| description.seen.clone())))
+        .collect();
+    let plan = match rollout::plan(&asked).and_then(|plan| check_name(&config, &hosts[plan.lead]).map(|()| plan)) {
+        Ok(plan) => plan,
+        Err(reason) => {
+            survey::leave_no_trace(&hosts).await;
+            bail!(Invalid(format!("{reason}. Nothing was changed{}", failures(&hosts))));
+        }
+    };
+    for (host, &step) in hosts.iter_mut().zip(&plan.steps) {
+        let lacks_bundle = bundle
+            .as_ref()
+            .zip(host.description.as_ref().ok())
+            .is_some_and(|((_, index), seen)| !seen.bundles.contains(&bundle::id(index)));
+        let actions = [
+            (host.remote.program == STAGED, "install barque"),
+            (lacks_bundle, "import the bundle"),
+            (step == Step::Found, "found the cluster"),
+            (step == Step::Join, "join"),
+            (step == Step::Resume, "resume"),
+        ];
+        (host.step, host.actions) =
+            (step, actions.into_iter().filter_map(|(is_due, action)| is_due.then_some(action)).collect());
+    }
+    let public: serde_json::Map<_, _> = hosts
+        .iter()
+        .filter(|host| host.role == Role::Master)
+        .filter_map(|host| Some((host.name()?.to_string(), json!(host.entry.public_address.as_ref()?))))
+        .collect();
+    let mut addresses = config.get("publicAddresses").cloned().unwrap_or_else(|| json!({}));
+    barque_core::merge(&mut addresses, &public.into());
+    config.set("publicAddresses", addresses);
+    let is_new = hosts[plan.lead].step == Step::Found;
+    let version = config::version(&config)?.or(bundle.as_ref().filter(|_| is_new).map(|(_, index)| index.kubernetes));
+    version.into_iter().for_each(|version| config.set("version", json!(version)));
+
+    let mut changes = cluster::Changes::default();
+    if args.change.dry_run {
+        let previewed =
+            if is_new { Ok(()) } else { cluster::preview(context, &config, &hosts, plan.lead, &mut changes).await };
+        survey::leave_no_trace(&hosts).await;
+        previewed?;
+    } else {
+        on_each(&mut hosts, |host| !host.actions.is_empty(), async |host| prepare(host, args).await).await;
+        let lead = &hosts[plan.lead];
+        lead.failure.iter().try_for_each(|_| {
+            bail!("the cluster cannot be changed without {}{}", lead.remote.destination, failures(&hosts))
+        })?;
+        let outcome = cluster::change(context, &config, args, &mut hosts, plan.lead, &mut changes).await;
+        outcome.with_context(|| format!("through {}", hosts[plan.lead].remote.destination))?;
+    }
+    report(context, args, hosts, &changes)
+}
+
+fn check_name(config: &Config, lead: &Host) -> Result<(), Invalid> {
+    let running =
+        lead.description.as_ref().ok().and_then(|description| description.seen.node.as_ref()).map(|node| &node.cluster);
+    match config.name.as_ref().zip(running).filter(|(wanted, running)| wanted != running) {
+        Some((wanted, running)) => Err(Invalid(format!(
+            "the file is for the cluster {wanted}, and {} is a master of {running}",
+            lead.remote.destination
+        ))),
+        None => Ok(()),
+    }
+}
+
+async fn prepare(host: &mut Host, args: &Args) -> Result<()> {
+    if host.remote.program == STAGED {
+        host.remote.ask(&Request::Install).await?;
+        host.remote.program = crate::ssh::INSTALLED;
+    }
+    if let Some(bundle) = args.bundle.as_ref().filter(|_| host.actions.contains(&"import the bundle")) {
+        host.remote.send_bundle(bundle).await?;
+    }
+    let has_new_agent = host.step == Step::Keep && host.actions.contains(&"install barque");
+    if host.step == Step::Resume || has_new_agent {
+        host.remote.ask(&Request::Resume).await?;
+    }
+    Ok(())
+}
+
+fn failures(hosts: &[Host]) -> String {
+    hosts.iter().filter_map(|host| Some(format!("\n{}: {}", host.remote.destination, host.failure.as_ref()?))).collect()
+}
+
+fn report(context: &Context, args: &Args, hosts: Vec<Host>, changes: &cluster::Changes) -> Result<()> {
+    let (is_dry_run, failed) = (args.change.dry_run, failures(&hosts));
+    let is_changed = hosts.iter().any(|host| !host.actions.is_empty())
+        || !changes.differences.is_empty()
+        || !changes.pruned.is_empty();
+    let entry = |host: &Host| json!({"host": host.remote.destination, "name": host.name(), "role": host.role, "actions": host.actions, "error": host.failure});
+    let document = json!({"changed": is_changed && !is_dry_run, "dryRun": is_dry_run, "hosts": hosts.iter().map(entry).collect::<Vec<_>>(), "differences": changes.differences, "pruned": changes.pruned, "unlisted": changes.unlisted});
+    let row = |host: &Host| {
+        let work = if host.failure.is_some() {
+            "FAILED".into()
+        } else if host.actions.is_empty() {
+            "nothing".into()
+        } else {
+            list(&host.actions)
+        };
+        vec![
+            host.remote.destination.clone(),
+            host.name().map_or("?".into(), ToString::to_string),
+            format!("{:?}", host.role).to_lowercase(),
+            work,
+        ]
+    };
+    let mut lines = vec![
+        ui::table(&["HOST", "NODE", "ROLE", if is_dry_run { "TO DO" } else { "DONE" }], hosts.iter().map(row)),
+        String::new(),
+    ];
+    drop(hosts);
+    lines.extend(changes.differences.iter().map(|difference| {
+        format!("{}: {} -> {}", difference["field"].as_str().unwrap_or_default(), difference["from"], difference["to"])
+    }));
+    lines.extend((!changes.pruned.is_empty()).then(|| format!("Removed: {}.", list(&changes.pruned))));
+    let fate = if args.prune { "which would be removed" } else { "which stay until you pass --prune" };
+    lines.extend(
+        (!changes.unlisted.is_empty()).then(|| format!("The file does not list {}, {fate}.", list(&changes.unlisted))),
+    );
+    lines.push(match (is_dry_run || !is_changed, failed.is_empty()) {
+        (true, _) => "Nothing was changed.".into(),
+        (false, true) => format!(
+            "The cluster matches the file. From this machine:\n  {}\n  {}\n  {}",
+            context.command("status"),
+            context.command("doctor"),
+            context.command("kubeconfig > cluster.conf")
+        ),
+        (false, false) => "The other hosts match the file.".into(),
+    });
+    context.print(&document, &lines.join("\n"));
+    if !failed.is_empty() {
+        bail!("some hosts are not as the file says. Mend them, and run this again:{failed}");
+    }
+    Ok(())
+}

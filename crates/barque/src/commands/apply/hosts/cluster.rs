@@ -1,0 +1,252 @@
+//! The steps that go through one master: founding, settings, joins and removals.
+
+use anyhow::{Context as _, Result, bail};
+use barque_core::config::Config;
+use barque_core::inventory::Remembered;
+use barque_core::names::Name;
+use barque_core::node::Role;
+use barque_core::report::ClusterStatus;
+use barque_plan::nodes::items;
+use barque_plan::rollout::Step;
+use base64::prelude::{BASE64_STANDARD, Engine};
+use serde::Deserialize;
+use serde_json::Value;
+
+use super::{Args, Host, on_each, run_on};
+use crate::context::Context;
+use crate::ssh::Remote;
+use crate::{remembered, ui};
+
+#[derive(Default)]
+pub(super) struct Changes {
+    pub differences: Vec<Value>,
+    pub pruned: Vec<Name>,
+    pub unlisted: Vec<Name>,
+}
+
+/// A node with barque's agent, as the cluster knows it.
+struct Member {
+    name: Name,
+    address: String,
+    is_up: bool,
+}
+
+async fn status(context: &Context, lead: &Remote) -> Result<(ClusterStatus, Vec<Member>)> {
+    let document = run_on(context, lead, ["status"], None).await?;
+    let cluster = ClusterStatus::deserialize(&document)?;
+    let masters = cluster.masters.iter().map(|master| Member {
+        name: master.name.clone(),
+        address: master.api.host.to_string(),
+        is_up: master.report.is_some(),
+    });
+    let worker = |node: &Value| {
+        let name = node["name"]
+            .as_str()?
+            .parse()
+            .ok()
+            .filter(|name| node["hasAgent"] == true && cluster.masters.iter().all(|master| master.name != *name))?;
+        Some(Member {
+            name,
+            address: node["addresses"][0].as_str().unwrap_or_default().into(),
+            is_up: node["isReady"] == true,
+        })
+    };
+    let members = masters.chain(items(&document["nodes"]).filter_map(worker)).collect();
+    Ok((cluster, members))
+}
+
+impl Member {
+    fn is(&self, host: &Host) -> bool {
+        host.name().map_or(host.entry.address.as_ref() == Some(&self.address), |name| *name == self.name)
+    }
+}
+
+fn unlisted<'a>(members: &'a [Member], hosts: &[Host]) -> Vec<&'a Member> {
+    members.iter().filter(|member| !hosts.iter().any(|host| member.is(host))).collect()
+}
+
+async fn apply_settings(context: &Context, config: &Config, lead: &Remote, flags: Vec<String>) -> Result<Vec<Value>> {
+    let words = ["apply".to_owned(), "--file=-".to_owned()].into_iter().chain(flags);
+    Ok(items(&run_on(context, lead, words, Some(config)).await?["differences"]).cloned().collect())
+}
+
+pub(super) async fn preview(
+    context: &Context,
+    config: &Config,
+    hosts: &[Host],
+    lead: usize,
+    changes: &mut Changes,
+) -> Result<()> {
+    changes.differences = apply_settings(context, config, &hosts[lead].remote, vec!["--dry-run".into()]).await?;
+    changes.unlisted = unlisted(&status(context, &hosts[lead].remote).await?.1, hosts)
+        .iter()
+        .map(|member| member.name.clone())
+        .collect();
+    Ok(())
+}
+
+pub(super) async fn change(
+    context: &Context,
+    config: &Config,
+    args: &Args,
+    hosts: &mut [Host],
+    lead: usize,
+    changes: &mut Changes,
+) -> Result<()> {
+    if hosts[lead].step == Step::Found {
+        let words = ["init", "--config=-", "--no-tokens"].map(String::from).into_iter().chain(hosts[lead].flags());
+        run_on(context, &hosts[lead].remote, words, Some(config)).await?;
+    }
+    let (_, members) = status(context, &hosts[lead].remote).await?;
+    let leaving = unlisted(&members, hosts);
+    if args.prune && !leaving.is_empty() {
+        if let Some(unknown) =
+            hosts.iter().find(|host| host.name().is_none() && !members.iter().any(|member| member.is(host)))
+        {
+            bail!(
+                "{} cannot be reached, so nothing says which node it is, and none is pruned. Give it a `name:`",
+                unknown.remote.destination
+            );
+        }
+        let names = barque_core::list(leaving.iter().map(|member| &member.name));
+        // In a script, `--prune` is consent enough.
+        ui::confirm(
+            &format!("This removes {names} from the cluster, and resets those hosts."),
+            context.agreed() || !ui::is_interactive(),
+        )?;
+    }
+    // The dead go first, since they would hold up everything else; the living only once their successors are there.
+    let (living, dead): (Vec<&Member>, Vec<&Member>) =
+        leaving.iter().filter(|_| args.prune).partition(|member| member.is_up);
+    prune(context, config, &hosts[lead].remote, &dead, changes).await?;
+
+    let is_away = |member: &&Member| {
+        !member.is_up
+            && hosts.iter().any(|host| host.role == Role::Worker && host.step == Step::Unreachable && member.is(host))
+    };
+    let skipped = members
+        .iter()
+        .filter(is_away)
+        .map(|member| &member.name)
+        .chain(&args.change.skip)
+        .map(|name| format!("--skip={name}"));
+    let flags = skipped.chain([format!("--timeout={}s", args.change.timeout.as_secs())]).collect();
+    changes.differences = apply_settings(context, config, &hosts[lead].remote, flags).await?;
+
+    join(context, hosts, lead).await?;
+    if hosts.iter().all(|host| host.failure.is_none() || host.role == Role::Worker) {
+        prune(context, config, &hosts[lead].remote, &living, changes).await?;
+    }
+    changes.unlisted =
+        leaving.iter().map(|member| member.name.clone()).filter(|name| !changes.pruned.contains(name)).collect();
+    remember(context, config, hosts, lead).await?;
+    hosts[lead].remote.line.finish("done");
+    Ok(())
+}
+
+async fn join(context: &Context, hosts: &mut [Host], lead: usize) -> Result<()> {
+    let server = hosts[lead].description.as_ref().ok().context("it did not answer")?.seen.api.to_string();
+    let mut invitations = Vec::new();
+    for role in [Role::Master, Role::Worker]
+        .into_iter()
+        .filter(|&role| hosts.iter().any(|host| host.role == role && host.step == Step::Join))
+    {
+        let words = ["token", "create", "--ttl=2h", "--description=made by barque apply"]
+            .into_iter()
+            .chain((role == Role::Master).then_some("--control-plane"));
+        invitations.push((role, run_on(context, &hosts[lead].remote, words, None).await?));
+    }
+    let text = |value: &Value| value.as_str().unwrap_or_default().to_owned();
+    on_each(
+        hosts,
+        |host| host.step == Step::Join,
+        async |host| {
+            let (_, invitation) = invitations.iter().find(|(role, _)| *role == host.role).context("it has no token")?;
+            let mut words = vec!["join".into(), server.clone(), format!("--token={}", text(&invitation["token"]))];
+            words.extend(
+                items(&invitation["caCertHashes"]).map(|pin| format!("--discovery-token-ca-cert-hash={}", text(pin))),
+            );
+            words.extend(
+                invitation["certificateKey"]
+                    .as_str()
+                    .into_iter()
+                    .flat_map(|key| ["--control-plane".into(), format!("--certificate-key={key}")]),
+            );
+            run_on(context, &host.remote, words.into_iter().chain(host.flags()), None).await.map(drop)
+        },
+    )
+    .await;
+    for (_, invitation) in &invitations {
+        run_on(context, &hosts[lead].remote, ["token".into(), "delete".into(), text(&invitation["token"])], None)
+            .await?;
+    }
+    Ok(())
+}
+
+async fn prune(
+    context: &Context,
+    config: &Config,
+    lead: &Remote,
+    members: &[&Member],
+    changes: &mut Changes,
+) -> Result<()> {
+    let known = remembered::load(&context.layout).unwrap_or_default().map(|cluster| cluster.hosts).unwrap_or_default();
+    for member in members {
+        run_on(context, lead, ["node", "remove", "--yes", member.name.as_str()], None).await?;
+        changes.pruned.push(member.name.clone());
+        let destination =
+            known.iter().find(|(name, _)| *name == member.name).map_or(&member.address, |(_, destination)| destination);
+        let remote = Remote::new(destination.clone(), &config.inventory.ssh);
+        // The address may belong to another host by now.
+        let reset = run_on(
+            context,
+            &remote,
+            ["reset".into(), "--yes".into(), format!("--only-if-named={}", member.name)],
+            None,
+        )
+        .await;
+        reset.err().inspect(|error| {
+            ui::warn(&format!(
+                "{} is out of the cluster, but was not reset ({error}). Run `barque reset` on it",
+                member.name
+            ))
+        });
+    }
+    Ok(())
+}
+
+async fn remember(context: &Context, config: &Config, hosts: &[Host], lead: usize) -> Result<()> {
+    let (cluster, members) = status(context, &hosts[lead].remote).await?;
+    let kubeconfig = run_on(context, &hosts[lead].remote, ["kubeconfig"], None).await?;
+    let field = |pointer: &str| {
+        let bytes =
+            kubeconfig.pointer(pointer).and_then(Value::as_str).and_then(|text| BASE64_STANDARD.decode(text).ok());
+        bytes.and_then(|bytes| String::from_utf8(bytes).ok()).context("its kubeconfig cannot be read")
+    };
+    let earlier = remembered::load(&context.layout)
+        .unwrap_or_default()
+        .filter(|earlier| earlier.name == cluster.name)
+        .map(|earlier| earlier.hosts)
+        .unwrap_or_default();
+    let mut named: Vec<(Name, String)> =
+        hosts.iter().filter_map(|host| Some((host.name()?.clone(), host.remote.destination.clone()))).collect();
+    named.extend(earlier.into_iter().filter(|(name, _)| {
+        hosts.iter().all(|host| host.name() != Some(name)) && members.iter().any(|member| member.name == *name)
+    }));
+    let remembered = Remembered {
+        ca: field("/clusters/0/cluster/certificate-authority-data")?,
+        certificate: field("/users/0/user/client-certificate-data")?,
+        key: field("/users/0/user/client-key-data")?.into(),
+        servers: cluster.endpoint.iter().chain(cluster.masters.iter().map(|master| &master.api)).cloned().collect(),
+        public: cluster
+            .masters
+            .iter()
+            .filter_map(|master| cluster.settings.public_addresses.get(&master.name))
+            .cloned()
+            .collect(),
+        name: cluster.name,
+        ssh: config.inventory.ssh.clone(),
+        hosts: named,
+    };
+    remembered::save(&context.layout, &remembered)
+}

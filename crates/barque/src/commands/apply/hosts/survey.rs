@@ -1,0 +1,86 @@
+//! Asking every host what it is, before any is changed.
+
+use anyhow::{Result, bail, ensure};
+use barque_core::config::Config;
+use barque_core::inventory::Entry;
+use barque_core::node::Role;
+use barque_core::spec::ClusterSpec;
+use barque_core::version::Version;
+use barque_plan::rollout::Step;
+use futures_util::stream::{self, StreamExt};
+
+use super::{AT_ONCE, Host, failures};
+use crate::commands::config;
+use crate::commands::remote::{Description, Request};
+use crate::ssh::{Remote, STAGED, Unreachable};
+
+const PROBE: &str = "echo; uname -m; sha256sum /usr/local/bin/barque 2>/dev/null || echo; /usr/local/bin/barque --version 2>/dev/null || echo";
+
+/// Fails if any host fails its checks. One that cannot be reached is only noted.
+pub(super) async fn all(config: &Config) -> Result<Vec<Host>> {
+    let (inventory, own) = (&config.inventory, std::env::current_exe()?);
+    let (spec, own_sum) = (config::spec_of(config)?, barque_artifacts::sha256_of(&own)?);
+    let ask = async |(entry, role): (&Entry, Role)| {
+        let mut remote = Remote::new(entry.destination(), &inventory.ssh);
+        let described = describe(&mut remote, entry, role, &spec, (&own, &own_sum)).await;
+        let is_refused = described.as_ref().is_err_and(|error| !error.is::<Unreachable>());
+        let description = described.map_err(|error| barque_core::causes(error.as_ref()));
+        remote.line.finish(if description.is_ok() { "checked" } else { "failed" });
+        let failure = description.as_ref().err().cloned();
+        (
+            Host { entry: entry.clone(), role, remote, description, step: Step::Keep, actions: Vec::new(), failure },
+            is_refused,
+        )
+    };
+    let listed = inventory
+        .masters
+        .iter()
+        .map(|entry| (entry, Role::Master))
+        .chain(inventory.workers.iter().map(|entry| (entry, Role::Worker)));
+    let (hosts, refusals): (Vec<Host>, Vec<bool>) = stream::iter(listed).map(ask).buffered(AT_ONCE).unzip().await;
+    if refusals.contains(&true) {
+        leave_no_trace(&hosts).await;
+        bail!("not every host is ready, so none was changed:{}", failures(&hosts));
+    }
+    Ok(hosts)
+}
+
+async fn describe(
+    remote: &mut Remote,
+    entry: &Entry,
+    role: Role,
+    spec: &ClusterSpec,
+    (own, own_sum): (&std::path::Path, &str),
+) -> Result<Description> {
+    remote.line.say("checking");
+    let probed = remote.shell(PROBE).await?;
+    let [version, sum, machine] = probed.lines().rev().take(3).collect::<Vec<_>>()[..] else {
+        bail!("it does not answer as a Linux host does")
+    };
+    let (theirs, ours) = (Version::find_in(version), Version::find_in(env!("CARGO_PKG_VERSION")));
+    ensure!(theirs <= ours, "it has {version}, which is newer than this one. Use that release here");
+    let is_same_machine = machine == std::env::consts::ARCH;
+    ensure!(
+        is_same_machine || theirs == ours,
+        "it is {machine}, and this barque is for {}. Install the same release there, in /usr/local/bin",
+        std::env::consts::ARCH
+    );
+    if is_same_machine && !sum.starts_with(own_sum) {
+        remote.stage(own).await?;
+    }
+    let request = Request::Describe {
+        role,
+        name: entry.name.clone(),
+        address: entry.own_address(),
+        spec: Box::new(spec.clone()),
+        now: jiff::Timestamp::now(),
+    };
+    Ok(serde_json::from_value(remote.ask(&request).await?)?)
+}
+
+pub(super) async fn leave_no_trace(hosts: &[Host]) {
+    let staged = hosts.iter().filter(|host| host.remote.program == STAGED);
+    stream::iter(staged)
+        .for_each_concurrent(AT_ONCE, async |host| drop(host.remote.shell("rm -f /usr/local/bin/.barque.new").await))
+        .await;
+}

@@ -1,0 +1,48 @@
+//! The cluster that `apply` built from this machine, which commands here then act on.
+
+use std::time::Duration;
+
+use anyhow::Result;
+use barque_cluster::https::{Connection, Tls};
+use barque_core::identity::KeyedCertificate;
+use barque_core::inventory::Remembered;
+use barque_core::layout::Layout;
+use barque_core::names::Endpoint;
+use barque_core::stored::Stored;
+use barque_host::files;
+use barque_plan::certificates::ADMIN_USER;
+use barque_plan::kubeconfig::{self, Credentials};
+use futures_util::stream::{FuturesUnordered, StreamExt};
+use serde_json::Value;
+
+/// How long each server gets to answer before the next is tried as well.
+const HEAD_START: Duration = Duration::from_millis(150);
+const DEADLINE: Duration = Duration::from_secs(3);
+
+pub fn load(layout: &Layout) -> Result<Option<Remembered>> {
+    Ok(files::read(&layout.remembered_cluster())?.map(|bytes| Remembered::decode(&bytes)).transpose()?)
+}
+
+pub fn save(layout: &Layout, cluster: &Remembered) -> Result<()> {
+    Ok(files::write(&layout.remembered_cluster(), &cluster.encode(), 0o600)?)
+}
+
+pub fn credentials(cluster: &Remembered) -> KeyedCertificate {
+    KeyedCertificate { certificate: cluster.certificate.clone(), key: cluster.key.clone() }
+}
+
+pub fn kubeconfig(cluster: &Remembered, server: &Endpoint) -> Value {
+    kubeconfig::for_user(&cluster.name, server, &cluster.ca, ADMIN_USER, &Credentials::Embedded(&credentials(cluster)))
+}
+
+/// The first that answers as this cluster; failing that, the first, whose error then tells why.
+pub async fn choose_server(cluster: &Remembered, only_public: bool) -> Option<Endpoint> {
+    let candidates: Vec<&Endpoint> = cluster.servers.iter().filter(|_| !only_public).chain(&cluster.public).collect();
+    let tls = Tls::trusting(&cluster.ca, None).ok()?;
+    let attempt = async |(rank, server): (u32, &Endpoint)| {
+        tokio::time::sleep(HEAD_START * rank).await;
+        tokio::time::timeout(DEADLINE, Connection::open(server, &tls)).await.ok()?.ok().map(|_| server.clone())
+    };
+    let attempts: FuturesUnordered<_> = (0..).zip(candidates.iter().copied()).map(attempt).collect();
+    attempts.filter_map(std::future::ready).next().await.or_else(|| candidates.first().copied().cloned())
+}

@@ -14,6 +14,8 @@ use barque_core::state::{ClusterState, Snapshot, StateCopy};
 use barque_pki::seal;
 use barque_plan::certificates::ETCD_HEALTH_CLIENT;
 use barque_plan::files::Leaves;
+use futures_util::FutureExt;
+use futures_util::future::{LocalBoxFuture, select_all};
 use tokio::net::UnixListener;
 use tokio::sync::watch::Sender;
 
@@ -144,29 +146,36 @@ pub(crate) async fn run(records: Records, listener: &UnixListener) -> Result<()>
         is_superseded: Sender::default(),
         copy: Sender::new(records.copy),
     };
-    tokio::select! {
-            // The loops that fill in the report go first, so that no other ever sees it half made.
-            biased;
-            never = node::run(agent, renderer) => never,
-            never = runtime::run(agent) => never,
-            never = agent.programs.run() => never,
-    never = progress::run(agent) => never,
-            never = link::run(agent) => never,
-            _ = futures_util::future::join_all(Component::OF_MASTER.map(|component| health::run(agent, component))) => {}
-            never = membership::run(agent) => never,
-    never = turn::run(agent) => never,
-    never = turn::hand_over(agent) => never,
-            never = epoch::ask(agent) => never,
-        never = epoch::tell(agent) => never,
-        never = repair::watch_disk(agent) => never,
-        never = repair::member::run(agent) => never,
-        never = repair::space::run(agent) => never,
-        () = repair::address::follow(agent, async |host| repair::address::announce(agent, host).await) => {}
-        never = backups::run(agent) => never,
-        never = monitoring::serve(agent, || agent.status(), || Some(agent.keys.borrow().clone())) => never,
-        never = knock::answer(agent) => never,
-            never = front_door::run(agent) => never,
-            never = control::serve(listener, || agent.status()) => never,
-        }
+    select_all(loops(agent, renderer, listener)).await;
     Ok(())
+}
+
+/// They are polled in this order. Those that fill in the report go first, so that no other sees it half made.
+fn loops<'a>(agent: &'a Agent, renderer: Renderer, listener: &'a UnixListener) -> Vec<LocalBoxFuture<'a, ()>> {
+    fn boxed<'a, T: 'a>(work: impl Future<Output = T> + 'a) -> LocalBoxFuture<'a, ()> {
+        Box::pin(work.map(drop))
+    }
+    let mut loops = vec![
+        boxed(node::run(agent, renderer)),
+        boxed(runtime::run(agent)),
+        boxed(agent.programs.run()),
+        boxed(progress::run(agent)),
+        boxed(link::run(agent)),
+        boxed(membership::run(agent)),
+        boxed(turn::run(agent)),
+        boxed(turn::hand_over(agent)),
+        boxed(epoch::ask(agent)),
+        boxed(epoch::tell(agent)),
+        boxed(repair::watch_disk(agent)),
+        boxed(repair::member::run(agent)),
+        boxed(repair::space::run(agent)),
+        boxed(repair::address::follow(agent, async |host| repair::address::announce(agent, host).await)),
+        boxed(backups::run(agent)),
+        boxed(monitoring::serve(agent, || agent.status(), || Some(agent.keys.borrow().clone()))),
+        boxed(knock::answer(agent)),
+        boxed(front_door::run(agent)),
+        boxed(control::serve(listener, || agent.status())),
+    ];
+    loops.extend(Component::OF_MASTER.map(|component| boxed(health::run(agent, component))));
+    loops
 }

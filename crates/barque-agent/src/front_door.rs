@@ -54,7 +54,7 @@ pub(crate) async fn run(agent: &Agent) -> ! {
         let is_other =
             |keys: &Keys| keys.identity != held.identity || keys.leaves[SUPER_ADMIN] != held.leaves[SUPER_ADMIN];
         tokio::select! {
-            Err(error) = session(agent, &held) => {
+            Err(error) = Box::pin(session(agent, &held)) => {
                 agent.note(TOPIC, Err(error));
                 tokio::time::sleep(PATIENCE).await;
             }
@@ -91,7 +91,7 @@ async fn session(agent: &Agent, keys: &Keys) -> Result<Infallible> {
         never = api.follow(&definition, |found| Some(barque_plan::record::is_intact(found)), &mirrors.definition) => never,
         never = crate::monitoring::publish_repairs(agent, &api) => never,
         never = crate::manifests::keep(agent, &api) => never,
-        never = conductor::run(agent, &api, &mirrors.nodes) => never,
+        never = Box::pin(conductor::run(agent, &api, &mirrors.nodes)) => never,
     never = keep(agent, &api, keys, &wake, &mirrors) => never,
             }
 }
@@ -101,7 +101,7 @@ async fn keep(agent: &Agent, api: &Api, keys: &Keys, wake: &Notify, mirrors: &Mi
         (agent.link.subscribe(), mirrors.nodes.subscribe(), mirrors.requests.subscribe());
     let (mut memory, mut failing_since, mut definition) = (Memory::default(), None, mirrors.definition.subscribe());
     loop {
-        let outcome = pass(agent, api, keys, mirrors, &mut memory).await;
+        let outcome = Box::pin(pass(agent, api, keys, mirrors, &mut memory)).await;
         failing_since = outcome.is_err().then(|| failing_since.unwrap_or_else(Instant::now));
         if failing_since.is_none_or(|since: Instant| since.elapsed() > PATIENCE) {
             agent.note(TOPIC, outcome);

@@ -62,6 +62,14 @@ pub fn prepare(host: &Host<'_>) {
 
 /// Three masters behind HAProxy on `balancer`, with Secrets encrypted and no add-ons.
 pub fn form(masters: &[&Host<'_>], balancer: &Host<'_>) {
+    let [init, join] = prepare_masters(masters, balancer);
+    step("kubeadm init", || masters[0].sh(&init).ok());
+    masters[1..].iter().for_each(|master| drop(step("kubeadm join", || master.sh(&join).ok())));
+    await_masters(masters);
+}
+
+/// Returns the command that founds the cluster on the first, and the one that joins another.
+pub fn prepare_masters(masters: &[&Host<'_>], balancer: &Host<'_>) -> [String; 2] {
     let servers: String = masters
         .iter()
         .map(|master| {
@@ -98,15 +106,16 @@ pub fn form(masters: &[&Host<'_>], balancer: &Host<'_>) {
 "
     );
     masters[0].write("/root/kubeadm.yaml", config);
-    step("kubeadm init", || {
-        masters[0].sh(&format!("kubeadm init --config /root/kubeadm.yaml --upload-certs {CHECKS}")).ok()
-    });
-    for master in &masters[1..] {
-        let flags = format!(
-            "--token {TOKEN} --discovery-token-unsafe-skip-ca-verification --control-plane --certificate-key {key}"
-        );
-        step("kubeadm join", || master.sh(&format!("kubeadm join {endpoint} {flags} {CHECKS}")).ok());
-    }
+    let flags = format!(
+        "--token {TOKEN} --discovery-token-unsafe-skip-ca-verification --control-plane --certificate-key {key}"
+    );
+    [
+        format!("kubeadm init --config /root/kubeadm.yaml --upload-certs {CHECKS}"),
+        format!("kubeadm join {endpoint} {flags} {CHECKS}"),
+    ]
+}
+
+pub fn await_masters(masters: &[&Host<'_>]) {
     until("every master is Ready and serves", || {
         let kubectl = "kubectl --kubeconfig /etc/kubernetes/admin.conf";
         let ready = masters[0].sh(&format!("{kubectl} get nodes | grep -c ' Ready'")).result()?;

@@ -4,6 +4,7 @@
 //! this machine's root. Its network has no way out. This is test support, so it panics.
 #![expect(clippy::unwrap_used, clippy::disallowed_methods, clippy::print_stderr, reason = "test support")]
 
+pub mod bench;
 pub mod boot;
 mod cgroups;
 mod client;
@@ -56,7 +57,7 @@ pub fn step<T>(name: &str, part: impl FnOnce() -> T) -> T {
 pub fn haproxy(host: &Host<'_>, sections: &str) {
     host.write(
         "/tmp/haproxy.cfg",
-        format!("defaults\n mode tcp\n timeout connect 1s\n timeout client 1m\n timeout server 1m\n{sections}\n"),
+        format!("global\n  stats socket /tmp/haproxy.sock\ndefaults\n mode tcp\n timeout connect 1s\n timeout client 1m\n timeout server 1m\n{sections}\n"),
     );
     host.sh("haproxy -D -n 200 -f /tmp/haproxy.cfg").ok();
 }

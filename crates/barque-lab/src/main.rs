@@ -1,4 +1,4 @@
-//! The helper processes behind the lab's hosts.
+//! The benchmarks, and the helper processes behind the lab's hosts.
 
 use std::io::Write;
 
@@ -12,11 +12,12 @@ fn main() -> Result<()> {
         ["keep", tag, settings @ ..] => boot::keep(tag, settings),
         ["enter", tag, program, arguments @ ..] => boot::enter(tag, program, arguments),
         ["boot", disk, name, init] => boot::boot(disk.as_ref(), name, init),
+        ["bench", runs, groups @ ..] => barque_lab::bench::run(runs.parse()?, groups),
         ["device-plugin"] => barque_lab::device_plugin::run(),
         ["conda-channel"] => {
             let channel = Channel::from_name("conda-forge", &ChannelConfig::default_with_root_dir("/".into()));
             Ok(writeln!(std::io::stdout(), "{}", channel.platform_url(Subdir::Linux64))?)
         }
-        _ => bail!("this program is run by the tests and by scripts/provision"),
+        _ => bail!("this program is run by the tests, and by the scripts in scripts/"),
     }
 }

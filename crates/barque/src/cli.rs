@@ -6,10 +6,11 @@ use anyhow::Result;
 use barque_core::config::Config;
 use barque_core::sources::Sources;
 use clap::{Parser, Subcommand};
+use futures_util::future::LocalBoxFuture;
 
 use crate::commands::{
     agent, apply, backup, bundle, certs, config, doctor, down, fleet, init, join, kubeconfig, kubectl, logs, node,
-    proxy, recover, remote, reset, restore, rotate, san, status, token, up, upgrade, user, verify,
+    proxy, recover, reference, remote, reset, restore, rotate, san, status, token, up, upgrade, user, verify,
 };
 use crate::context::{Context, Globals};
 
@@ -83,6 +84,8 @@ enum Command {
     Fleet(fleet::Command),
     #[command(hide = true)]
     Remote,
+    #[command(hide = true)]
+    Reference(reference::Args),
     /// Check or show a config file, or print its schema
     #[command(subcommand)]
     Config(config::Command),
@@ -95,6 +98,8 @@ enum Command {
     Reset(reset::Args),
     /// Run this host's agent; `init`, `join` and `up` start it for you
     Agent(agent::Args),
+    /// Print a script that completes commands and flags in your shell
+    Completions { shell: clap_complete::Shell },
 }
 
 /// Whatever follows `kubectl` is kubectl's, even where barque has a flag of the same name.
@@ -134,35 +139,44 @@ impl Cli {
 
     pub async fn run_with(self, config: Option<Config>, sources: Option<Sources>) -> Result<()> {
         let context = &Context::new(self.globals, config, sources)?;
-        match self.command {
-            Command::Up(args) => up::run(context, args).await,
-            Command::Down(args) => down::run(context, args).await,
-            Command::Init(args) => init::run(context, args).await,
-            Command::Join(args) => join::run(context, args).await,
-            Command::Token(command) => token::run(context, command).await,
-            Command::Status => status::run(context).await,
-            Command::Doctor(args) => doctor::run(context, args).await,
-            Command::Verify(args) => verify::run(context, args).await,
-            Command::Config(command) => config::run(context, command).await,
-            Command::Logs(args) => logs::run(context, args).await,
-            Command::Kubectl(args) => kubectl::run(context, args).await,
-            Command::Kubeconfig(args) => kubeconfig::run(context, args).await,
-            Command::San(command) => san::run(context, command).await,
-            Command::Certs(command) => certs::run(context, command).await,
-            Command::Rotate(args) => rotate::run(context, args).await,
-            Command::User(command) => user::run(context, command).await,
-            Command::Apply(args) => apply::run(context, args).await,
-            Command::Upgrade(args) => upgrade::run(context, args).await,
-            Command::Backup(command) => backup::run(context, command).await,
-            Command::Restore(args) => restore::run(context, args).await,
-            Command::Recover(args) => recover::run(context, args).await,
-            Command::Bundle(command) => bundle::run(context, command).await,
-            Command::Fleet(command) => fleet::run(context, command).await,
-            Command::Remote => remote::run(context).await,
-            Command::Proxy(args) => proxy::run(context, args).await,
-            Command::Node(command) => node::run(context, command).await,
-            Command::Reset(args) => reset::run(context, args).await,
-            Command::Agent(args) => agent::run(context, args).await,
+        self.command.start(context).await
+    }
+}
+
+impl Command {
+    /// Boxed, because together they would not fit on the stack.
+    fn start(self, context: &Context) -> LocalBoxFuture<'_, Result<()>> {
+        match self {
+            Command::Up(args) => Box::pin(up::run(context, args)),
+            Command::Down(args) => Box::pin(down::run(context, args)),
+            Command::Init(args) => Box::pin(init::run(context, args)),
+            Command::Join(args) => Box::pin(join::run(context, args)),
+            Command::Token(command) => Box::pin(token::run(context, command)),
+            Command::Status => Box::pin(status::run(context)),
+            Command::Doctor(args) => Box::pin(doctor::run(context, args)),
+            Command::Verify(args) => Box::pin(verify::run(context, args)),
+            Command::Config(command) => Box::pin(config::run(context, command)),
+            Command::Logs(args) => Box::pin(logs::run(context, args)),
+            Command::Kubectl(args) => Box::pin(kubectl::run(context, args)),
+            Command::Kubeconfig(args) => Box::pin(kubeconfig::run(context, args)),
+            Command::San(command) => Box::pin(san::run(context, command)),
+            Command::Certs(command) => Box::pin(certs::run(context, command)),
+            Command::Rotate(args) => Box::pin(rotate::run(context, args)),
+            Command::User(command) => Box::pin(user::run(context, command)),
+            Command::Apply(args) => Box::pin(apply::run(context, args)),
+            Command::Upgrade(args) => Box::pin(upgrade::run(context, args)),
+            Command::Backup(command) => Box::pin(backup::run(context, command)),
+            Command::Restore(args) => Box::pin(restore::run(context, args)),
+            Command::Recover(args) => Box::pin(recover::run(context, args)),
+            Command::Bundle(command) => Box::pin(bundle::run(context, command)),
+            Command::Fleet(command) => Box::pin(fleet::run(context, command)),
+            Command::Remote => Box::pin(remote::run(context)),
+            Command::Reference(args) => Box::pin(reference::run(args)),
+            Command::Completions { shell } => Box::pin(reference::completions(shell)),
+            Command::Proxy(args) => Box::pin(proxy::run(context, args)),
+            Command::Node(command) => Box::pin(node::run(context, command)),
+            Command::Reset(args) => Box::pin(reset::run(context, args)),
+            Command::Agent(args) => Box::pin(agent::run(context, args)),
         }
     }
 }

@@ -17,6 +17,7 @@ pub mod logs;
 pub mod node;
 pub mod proxy;
 pub mod recover;
+pub mod reference;
 pub mod remote;
 pub mod reset;
 pub mod restore;

@@ -1,0 +1,224 @@
+//! Three masters and a worker: forming, renewing, idling, and losing a master.
+
+use std::time::{Duration, Instant};
+
+use super::start::{INIT, OWN_KUBECONFIG, await_ready, client};
+use super::{Readings, ready_host, seconds};
+use crate::{Client, Host, Init, Lab, Writer, kubeadm, until};
+
+const THREE_MASTERS: &str = "Three masters Ready (s)";
+const WORKER: &str = "Worker `join` to Ready (s)";
+const ADMIN: &str = "/etc/kubernetes/super-admin.conf";
+/// Longer than a kubelet takes to give up on a silent connection.
+const SILENCE: Duration = Duration::from_secs(60);
+const IDLE: Duration = Duration::from_secs(20);
+
+/// As kubeadm's manual has it: each static pod is moved away and back, with 20 s for the kubelet to notice.
+const KUBEADM_RENEWAL: &str = "kubeadm certs renew all; cd /etc/kubernetes; mkdir away; mv manifests/* away/; sleep 20; mv away/* manifests/; sleep 20";
+
+/// The balancer opens its connection to a master just after it has accepted the kubelet's, so that one has the next inode.
+const KUBELETS_MASTER: &str = r#"
+port=$(ss -Htnp state established dport = :6445 | awk '/"kubelet"/ {sub(/.*:/, "", $3); print $3; exit}')
+accepted=$(ss -Htne state established sport = :6445 dport = :$port | grep -o 'ino:[0-9]*' | cut -d: -f2)
+ss -Htne state established dport = :6443 | sed -E 's/.* ([0-9.]+:6443) .*ino:([0-9]+).*/\2 \1/' | sort -n | awk -v after=$accepted '$1 > after && !found++'
+"#;
+
+fn all_at_once(hosts: &[&Host<'_>], command: &str) {
+    hosts
+        .iter()
+        .map(|host| host.start(command))
+        .collect::<Vec<_>>()
+        .into_iter()
+        .for_each(|running| drop(running.wait().ok()));
+}
+
+fn await_masters(masters: [&Host<'_>; 3], kubeconfig: &str) {
+    await_ready(&client(masters[0], kubeconfig), 3);
+    masters
+        .iter()
+        .map(|master| {
+            client(master, if master.path(kubeconfig).exists() { kubeconfig } else { "/etc/kubernetes/admin.conf" })
+        })
+        .for_each(|own| drop(until("it serves", || own.get("/readyz"))));
+}
+
+fn join_worker(worker: &Host<'_>, command: &str, admin: &Client) -> f64 {
+    let mut running = None;
+    let taken = seconds(|| {
+        running = Some(worker.start(command));
+        await_ready(admin, 4);
+    });
+    running.into_iter().for_each(|running| drop(running.wait().ok()));
+    taken
+}
+
+fn renew(readings: &mut Readings, by: &str, through: &Client, work: impl FnOnce()) {
+    let writer = Writer::start(through.clone());
+    readings.note("Renew all leaves (s)", by, seconds(work));
+    let tally = writer.finish();
+    readings.note(
+        "Renew all leaves (failed requests)",
+        by,
+        (tally.failed_reads.len() + tally.failed_writes.len()) as f64,
+    );
+}
+
+fn peer_of<'a, 'b>(masters: [&'a Host<'b>; 3], addresses: &str) -> &'a Host<'b> {
+    masters.into_iter().max_by_key(|master| addresses.matches(&format!("{}:6443", master.address)).count()).unwrap()
+}
+
+/// The worst case for both: the lost master carries the client's connection and the kubelet's, and does not lead etcd.
+fn lose_a_follower(
+    readings: &mut Readings,
+    by: &str,
+    masters: [&Host<'_>; 3],
+    pki: &str,
+    kubeconfig: &str,
+    route: (&Host<'_>, &str),
+    kubelets_master: impl Fn() -> String,
+) {
+    let victim = peer_of(masters, &kubelets_master());
+    let other = masters.into_iter().find(|master| master.name != victim.name).unwrap();
+    let etcdctl = |on: &Host<'_>| {
+        format!(
+            "etcdctl --endpoints {}:2379 --cacert {pki}/etcd/ca.crt --cert {pki}/etcd/server.crt --key {pki}/etcd/server.key",
+            on.address
+        )
+    };
+    let all: Vec<String> = masters.iter().map(|master| format!("--endpoints {}:2379", master.address)).collect();
+    other.sh(&format!("{0} {1} move-leader $({0} endpoint status | cut -d, -f2)", etcdctl(other), all.join(" "))).ok();
+
+    let text = std::fs::read_to_string(masters[0].path(kubeconfig)).unwrap();
+    // Three clients in turn land on three masters.
+    let writers: Vec<Writer> = (0..3).map(|_| Writer::start(Client::new(route.0, &text, route.1))).collect();
+    let (observer, began) = (Client::new(other, &text, &format!("{}:6443", other.address)), Instant::now());
+    let renewal = || {
+        observer
+            .get("/apis/coordination.k8s.io/v1/namespaces/kube-node-lease/leases/w1")
+            .ok()
+            .map(|lease| lease["spec"]["renewTime"].clone())
+    };
+    let (mut last, mut pause, mut renewals) = ((renewal(), began), Duration::ZERO, 0);
+    while renewals < 3 && began.elapsed() < 2 * SILENCE {
+        std::thread::sleep(Duration::from_millis(200));
+        if let Some(now) = renewal().filter(|now| Some(now) != last.0.as_ref()) {
+            // It is cut off just after a renewal, so that both wait for a whole period first.
+            if renewals == 0 {
+                victim.set_cut_off(true)
+            } else {
+                pause = pause.max(last.1.elapsed())
+            }
+            (last, renewals) = ((Some(now), Instant::now()), renewals + 1);
+        }
+    }
+    readings.note("A follower's silent loss: lease pause (s)", by, pause.max(last.1.elapsed()).as_secs_f64());
+    let gap = writers.into_iter().map(|writer| writer.finish().longest_gap).max().unwrap();
+    readings.note("A follower's silent loss: client's gap (s)", by, gap.as_secs_f64());
+}
+
+/// Resident MiB, and seconds of processor time so far, of the processes whose command starts like this.
+pub(super) fn usage(host: &Host<'_>, pattern: &str) -> (f64, f64) {
+    let sum = |field: &str| {
+        host.sh(&format!(
+            "for pid in $(pgrep -f '^[^ ]*/{pattern}'); do {field}; done | awk '{{sum += $1}} END {{print sum}}'"
+        ))
+        .ok()
+        .parse::<f64>()
+        .unwrap()
+    };
+    (sum("awk '/^VmRSS/ {print $2 / 1024}' /proc/$pid/status"), sum("awk '{print ($14 + $15) / 100}' /proc/$pid/stat"))
+}
+
+/// Resident MiB, and percent of one core.
+pub(super) fn idle(host: &Host<'_>) -> (f64, f64) {
+    let (_, before) = usage(host, "barque (agent|proxy)");
+    std::thread::sleep(IDLE);
+    let (memory, after) = usage(host, "barque (agent|proxy)");
+    (memory, (after - before) / IDLE.as_secs_f64() * 100.0)
+}
+
+pub(super) fn of_barque(readings: &mut Readings) {
+    let lab = Lab::alone();
+    let [m1, m2, m3, w1] =
+        &[("m1", 1), ("m2", 2), ("m3", 3), ("w1", 11)].map(|(name, number)| ready_host(&lab, name, number));
+    let masters = [m1, m2, m3];
+    // With the token and key chosen beforehand, the others can join as soon as there is a cluster to find.
+    let secrets = format!("--token {} --certificate-key {}", kubeadm::TOKEN, "ab".repeat(32));
+    let join = format!(
+        "env -u BARQUE_IMAGES_DIR barque join 10.77.0.1 {secrets} --control-plane --discovery-token-unsafe-skip-ca-verification"
+    );
+    let mut running = Vec::new();
+    let forming = seconds(|| {
+        running.push(m1.start(&format!("{INIT} {secrets}")));
+        await_ready(&client(m1, OWN_KUBECONFIG), 1);
+        running.extend([m2, m3].map(|master| master.start(&join)));
+        await_masters(masters, OWN_KUBECONFIG);
+    });
+    readings.note(THREE_MASTERS, "barque", forming);
+    running.into_iter().for_each(|running| drop(running.wait().ok()));
+    let command = format!("env -u BARQUE_IMAGES_DIR {}", m1.sh("barque token create --print-join-command").ok());
+    readings.note(WORKER, "barque", join_worker(w1, &command, &client(m1, OWN_KUBECONFIG)));
+
+    let through = Client::new(w1, &m1.read(OWN_KUBECONFIG), "127.0.0.1:6445");
+    renew(readings, "barque", &through, || drop(m1.sh("barque certs renew").ok()));
+    let (memory, percent) = idle(m2);
+    readings.note("An idle master: memory (MiB)", "barque", memory);
+    readings.note("An idle master: memory (MiB)", "its API server", usage(m2, "kube-apiserver ").0);
+    readings.note("An idle master: processor (% of a core)", "barque", percent);
+
+    let kubelets_master = || w1.sh(KUBELETS_MASTER).ok();
+    lose_a_follower(
+        readings,
+        "barque",
+        masters,
+        "/var/lib/barque/pki",
+        OWN_KUBECONFIG,
+        (w1, "127.0.0.1:6445"),
+        kubelets_master,
+    );
+}
+
+pub(super) fn of_kubeadm(readings: &mut Readings) {
+    let hosts = |lab| {
+        (
+            [1, 2, 3].map(|number| Lab::host_with(lab, &format!("m{number}"), number, Init::Systemd)),
+            Lab::host(lab, "balancer", 100),
+        )
+    };
+    let lab = Lab::alone();
+    let ([m1, m2, m3], balancer) = &hosts(&lab);
+    let (masters, w1) = ([m1, m2, m3], &lab.host_with("w1", 11, Init::Systemd));
+    let [init, join] = kubeadm::prepare_masters(&masters, balancer);
+    kubeadm::prepare(w1);
+    let forming = seconds(|| {
+        [(m1, &init), (m2, &join), (m3, &join)].iter().for_each(|(master, command)| drop(master.sh(command).ok()));
+        await_masters(masters, ADMIN);
+    });
+    readings.note(THREE_MASTERS, "kubeadm, in turn", forming);
+    let (for_workers, _) = join.split_once(" --control-plane").unwrap();
+    readings.note(
+        WORKER,
+        "kubeadm",
+        join_worker(w1, &format!("{for_workers} {}", kubeadm::CHECKS), &client(m1, ADMIN)),
+    );
+
+    let endpoint = format!("{}:6443", balancer.address);
+    renew(readings, "kubeadm", &Client::new(w1, &m1.read(ADMIN), &endpoint), || {
+        masters.iter().for_each(|master| drop(master.sh(KUBEADM_RENEWAL).ok()))
+    });
+    kubeadm::await_masters(&masters);
+    let kubelets_master = || {
+        balancer.sh("echo show sess | perl -MIO::Socket::UNIX -e '$s = IO::Socket::UNIX->new(q(/tmp/haproxy.sock)); print $s <STDIN>; print <$s>' | sed -En 's/.*src=10.77.0.11:.* srv=m([0-9]).*/10.77.0.\\1:6443/p' | sed -n 1p").ok()
+    };
+    lose_a_follower(readings, "kubeadm", masters, "/etc/kubernetes/pki", ADMIN, (w1, &endpoint), kubelets_master);
+    [m1, m2, m3, w1, balancer].into_iter().for_each(Host::wipe);
+
+    [m1, m2, m3, balancer].into_iter().for_each(Host::power_on);
+    kubeadm::prepare_masters(&masters, balancer);
+    let forming = seconds(|| {
+        m1.sh(&init).ok();
+        all_at_once(&[m2, m3], &join);
+        await_masters(masters, ADMIN);
+    });
+    readings.note(THREE_MASTERS, "kubeadm, joined at once", forming);
+}

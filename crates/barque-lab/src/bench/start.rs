@@ -1,0 +1,84 @@
+//! From nothing to one Ready node.
+
+use std::time::Duration;
+
+use anyhow::ensure;
+
+use super::{Readings, ready_host, seconds};
+use crate::{Client, Host, Init, Lab, kubeadm, until};
+
+const WORK: &str = "`init` to a Ready node (s)";
+pub(super) const INIT: &str = "env -u BARQUE_IMAGES_DIR barque init --config /root/cluster.yaml -o json";
+pub(super) const OWN_KUBECONFIG: &str = "/var/lib/barque/super-admin.conf";
+
+/// The stock programs by hand, each as soon as the one before it answers, with the keys made beforehand.
+const FLOOR: &str = r#"
+cd /etc/kubernetes/pki
+launch() { setsid -f "$@" &>"/var/log/$1.log"; }
+launch etcd --data-dir /var/lib/etcd
+until curl -sf 127.0.0.1:2379/health >/dev/null; do sleep 0.02; done
+launch kube-apiserver --etcd-servers http://127.0.0.1:2379 --authorization-mode Node,RBAC --client-ca-file ca.crt \
+  --tls-cert-file apiserver.crt --tls-private-key-file apiserver.key --service-cluster-ip-range 10.96.0.0/12 \
+  --service-account-issuer https://kubernetes --service-account-key-file sa.pub --service-account-signing-key-file sa.key
+until curl -skf https://127.0.0.1:6443/readyz >/dev/null; do sleep 0.1; done
+launch kubelet --kubeconfig ../kubelet.conf --config /root/kubelet.yaml
+launch kube-controller-manager --kubeconfig ../super-admin.conf --service-account-private-key-file sa.key
+launch kube-scheduler --kubeconfig ../scheduler.conf
+"#;
+
+pub(super) fn client(master: &Host<'_>, kubeconfig: &str) -> Client {
+    let text = until("there is a kubeconfig", || {
+        let text = std::fs::read_to_string(master.path(kubeconfig))?;
+        ensure!(text.contains("client-key-data") && text.ends_with('\n'));
+        Ok(text)
+    });
+    Client::new(master, &text, &format!("{}:6443", master.address))
+}
+
+/// At one pace for everyone, since asking takes from the same cores.
+pub(super) fn await_ready(client: &Client, count: usize) {
+    let is_ready = |node: &&serde_json::Value| {
+        node["status"]["conditions"]
+            .as_array()
+            .into_iter()
+            .flatten()
+            .any(|found| found["type"] == "Ready" && found["status"] == "True")
+    };
+    let ready = || {
+        client
+            .get("/api/v1/nodes")
+            .map_or(0, |list| list["items"].as_array().into_iter().flatten().filter(is_ready).count())
+    };
+    assert!((0..3000).any(|_| {
+        let is_done = ready() >= count;
+        std::thread::sleep(Duration::from_millis(if is_done { 0 } else { 100 }));
+        is_done
+    }));
+}
+
+fn time_to_ready(host: &Host<'_>, command: &str, kubeconfig: &str) -> f64 {
+    let mut running = None;
+    let taken = seconds(|| {
+        running = Some(host.start(command));
+        await_ready(&client(host, kubeconfig), 1);
+    });
+    running.into_iter().for_each(|running| drop(running.wait().ok()));
+    taken
+}
+
+pub(super) fn measure(readings: &mut Readings) {
+    let lab = Lab::alone();
+    readings.note(WORK, "barque", time_to_ready(&ready_host(&lab, "m1", 1), INIT, OWN_KUBECONFIG));
+
+    let (host, balancer) = (lab.host_with("m2", 2, Init::Systemd), lab.host("balancer", 100));
+    let [init, _] = kubeadm::prepare_masters(&[&host], &balancer);
+    readings.note(WORK, "kubeadm", time_to_ready(&host, &init, "/etc/kubernetes/super-admin.conf"));
+    drop((host, balancer));
+
+    let host = ready_host(&lab, "m3", 3);
+    kubeadm::install_network(&host);
+    host.write("/root/keys.yaml", "apiVersion: kubeadm.k8s.io/v1beta4\nkind: ClusterConfiguration\nkubernetesVersion: v1.34.3\nencryptionAlgorithm: ECDSA-P256\n");
+    host.write("/root/kubelet.yaml", format!("# YAML\n{{apiVersion: kubelet.config.k8s.io/v1beta1, kind: KubeletConfiguration, cgroupDriver: systemd, {}}}", kubeadm::LAB_KUBELET));
+    host.sh("for phase in certs kubeconfig; do kubeadm init phase $phase all --config /root/keys.yaml; done").ok();
+    readings.note(WORK, "the floor", time_to_ready(&host, FLOOR, "/etc/kubernetes/super-admin.conf"));
+}

@@ -123,7 +123,7 @@ async fn published_settings(base: &Base, api: &Api) -> Result<Option<NodeSetting
         known = serde_json::from_str(&tokens::field(&secret, node_settings::SECRET_KEY).unwrap_or_default())?;
     }
     let pick = |digest: &String| {
-        Ok((digest.clone(), known.get(digest).context("the masters have not published it yet")?.clone()))
+        Ok((digest.clone(), known.get(digest).context("the masters have not published a file that they name")?.clone()))
     };
     settings.secrets = settings.secret_digests().map(pick).collect::<Result<_>>()?;
     Ok(Some(settings))
@@ -140,8 +140,13 @@ async fn follow_settings(base: &Base, api: &Api) -> ! {
                         .into_iter()
                         .for_each(|settings| update(&base.access, |access| access.settings = settings));
                     base.is_informed.set(true);
+                    base.note("settings", Ok(()));
                 }
-                Err(_) => {
+                Err(error) => {
+                    // That no master answers shows elsewhere.
+                    if !error.downcast_ref().is_some_and(barque_cluster::api::Error::is_transient) {
+                        base.note("settings", Err(error));
+                    }
                     tokio::time::sleep(RETRY).await;
                     wake.notify_one();
                 }

@@ -7,10 +7,14 @@ const ONLY: &str = "BARQUE_LAB_PARTS";
 
 pub type Part<'a, T> = (&'a str, fn(&T));
 
-pub fn run_parts<T>(shared: &T, parts: &[Part<'_, T>]) {
+/// With no `names`, all parts run.
+pub fn run_parts<T>(shared: &T, names: &[&str], parts: &[Part<'_, T>]) {
+    assert!(names.iter().all(|name| parts.iter().any(|part| part.0 == *name)));
     let only = std::env::var(ONLY).ok();
-    let (chosen, left_out): (Vec<_>, Vec<_>) =
-        parts.iter().partition(|(name, _)| only.as_ref().is_none_or(|only| only.split(',').any(|word| word == *name)));
+    let (chosen, left_out): (Vec<_>, Vec<_>) = parts
+        .iter()
+        .filter(|(name, _)| names.is_empty() || names.contains(name))
+        .partition(|(name, _)| only.as_ref().is_none_or(|only| only.split(',').any(|word| word == *name)));
     let fails =
         |(name, part): &&Part<'_, T>| catch_unwind(AssertUnwindSafe(|| crate::step(name, || part(shared)))).is_err();
     let failed: Vec<&str> = chosen.into_iter().filter(fails).map(|(name, _)| *name).collect();

@@ -87,7 +87,7 @@ fn what_was_stored_in_format_1_still_opens() {
     assert_whole::<ClusterState>(&fixtures.join("etcd-state.json"));
     assert_whole::<Remembered>(&fixtures.join("cluster.json"));
     assert!(
-        barque(scratch.path(), &["backup", "verify"], &fixtures.join("cluster.backup")).contains("the cluster fixture")
+        barque(scratch.path(), &["backup", "verify"], &fixtures.join("cluster.backup")).contains("the cluster prod")
     );
     barque(scratch.path(), &["bundle", "import"], &fixtures.join("site.bundle"));
     assert!(scratch.path().join("programs/bundle/bin/v1.34.3/kubelet").exists());

@@ -116,15 +116,21 @@ async fn accept(
     state: ClusterState,
 ) -> Result<Option<Invalid>> {
     let (mut identity, mut carriers) = (agent.identity_in(&base.state)?, Vec::new());
-    let files: BTreeMap<String, &String> =
-        state.changes.wanted.as_ref().unwrap_or(&state.spec).sealed_files().collect();
-    for (name, &digest) in &files {
+    let files: BTreeMap<&String, String> = state
+        .changes
+        .wanted
+        .as_ref()
+        .unwrap_or(&state.spec)
+        .sealed_files()
+        .map(|(setting, digest)| (digest, setting))
+        .collect();
+    for (&digest, name) in &files {
         if !identity.files.contains_key(digest) {
             let path = format!("{}/{}", tokens::SECRETS, record::file_secret_name(digest));
             let content = api.get(&path).await?.and_then(|secret| tokens::field(&secret, "content")).map(Secret::from);
             let Some(content) = content.filter(|content| barque_pki::identity::file_digest(content) == *digest) else {
                 return Ok(Some(Invalid(format!(
-                    "the masters do not have the file of spec.{name}; `barque apply -f` sends it"
+                    "the masters do not have a file of spec.{name}; `barque apply -f` sends it"
                 ))));
             };
             identity.files.insert(digest.clone(), content);
@@ -132,7 +138,7 @@ async fn accept(
         }
     }
     if files
-        .values()
+        .keys()
         .filter_map(|&digest| identity.files.get(digest))
         .map(|content| content.expose().len())
         .sum::<usize>()

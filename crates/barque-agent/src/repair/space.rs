@@ -44,7 +44,8 @@ pub(crate) async fn run(agent: &Agent) -> ! {
 
 /// The leader last.
 fn members<'a>(agent: &Agent, state: &'a ClusterState) -> Result<Vec<(&'a Host, Client)>> {
-    let (credentials, mut hosts) = (agent.etcd_credentials()?, state.active().collect::<Vec<_>>());
+    let (credentials, mut hosts) =
+        (agent.etcd_credentials()?, state.masters.iter().map(|master| &master.host).collect::<Vec<_>>());
     hosts.sort_by_key(|host| host.id == agent.host().id);
     Ok(hosts.into_iter().map(|host| (host, Client::new(host.etcd_client(), &credentials))).collect())
 }
@@ -81,7 +82,10 @@ async fn make_room(
     let (own, quota) =
         (Client::new(loopback(agent.host().ports.etcd_client), &agent.etcd_credentials()?), state.spec.etcd_quota());
     let status = own.status().await?;
-    if !status.is_full() || explained.is_some_and(|(revision, led)| !leads || (led && revision == status.revision)) {
+    if !status.is_full()
+        || explained.is_some_and(|(revision, led)| !leads || (led && revision == status.revision))
+        || (!leads && repair::has_room(status.bytes_in_use, quota))
+    {
         return Ok(());
     }
     let mut largest = status.database_bytes;

@@ -16,13 +16,6 @@ const IDLE: Duration = Duration::from_secs(20);
 /// As kubeadm's manual has it: each static pod is moved away and back, with 20 s for the kubelet to notice.
 const KUBEADM_RENEWAL: &str = "kubeadm certs renew all; cd /etc/kubernetes; mkdir away; mv manifests/* away/; sleep 20; mv away/* manifests/; sleep 20";
 
-/// The balancer opens its connection to a master just after it has accepted the kubelet's, so that one has the next inode.
-const KUBELETS_MASTER: &str = r#"
-port=$(ss -Htnp state established dport = :6445 | awk '/"kubelet"/ {sub(/.*:/, "", $3); print $3; exit}')
-accepted=$(ss -Htne state established sport = :6445 dport = :$port | grep -o 'ino:[0-9]*' | cut -d: -f2)
-ss -Htne state established dport = :6443 | sed -E 's/.* ([0-9.]+:6443) .*ino:([0-9]+).*/\2 \1/' | sort -n | awk -v after=$accepted '$1 > after && !found++'
-"#;
-
 fn all_at_once(hosts: &[&Host<'_>], command: &str) {
     hosts
         .iter()
@@ -166,7 +159,7 @@ pub(super) fn of_barque(readings: &mut Readings) {
     readings.note("An idle master: memory (MiB)", "its API server", usage(m2, "kube-apiserver ").0);
     readings.note("An idle master: processor (% of a core)", "barque", percent);
 
-    let kubelets_master = || w1.sh(KUBELETS_MASTER).ok();
+    let kubelets_master = || crate::kubelets_master(w1);
     lose_a_follower(
         readings,
         "barque",

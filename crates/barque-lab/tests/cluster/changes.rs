@@ -23,6 +23,16 @@ struct Cluster<'a> {
 
 #[test]
 fn planned_work_is_seamless() {
+    run(&["users", "renew", "rollback", "ca", "maintenance", "binary"]);
+}
+
+#[test]
+#[ignore = "long: scripts/test -- --ignored"]
+fn all_planned_work_is_seamless() {
+    run(&[]);
+}
+
+fn run(chosen: &[&str]) {
     let lab = Lab::alone();
     let [m1, m2, m3, w1] = &[("m1", 1), ("m2", 2), ("m3", 3), ("w1", 11)].map(|(name, number)| lab.host(name, number));
     let [for_workers, for_masters] = init_node(m1, config(m1, "", "version: 1.33.4"));
@@ -31,6 +41,7 @@ fn planned_work_is_seamless() {
     start_callers(m1);
     run_parts(
         &Cluster { masters: [m1, m2, m3], w1 },
+        chosen,
         &[
             ("users", users::come_and_go),
             ("renew", keys::leaves_are_renewed),

@@ -30,6 +30,7 @@ fn a_cluster_comes_back_from_a_survivor_or_a_backup() {
     kubectl(m1, "create secret generic kept --from-literal key=plain-marker");
     run_parts(
         &Cluster { masters: [m1, m2, m3], spare, store, kubeconfig: m1.sh("barque kubeconfig").ok() },
+        &[],
         &[
             ("backups", backups_are_taken_copied_and_pruned),
             ("recover", a_survivor_recovers),
@@ -192,4 +193,14 @@ fn a_backup_is_restored(&Cluster { masters: masters @ [m1, m2, _], spare, ref ku
         spare.sh("barque restore --yes /root/latest.age --passphrase-file /root/passphrase; barque kubectl get secret kept").ok();
         assert_eq!(newest(), before);
     });
+}
+
+#[test]
+fn a_backup_of_format_1_is_restored() {
+    let lab = Lab::start();
+    let host = &lab.host("new", 7);
+    host.write("/root/old.backup", include_bytes!("../../../barque/tests/fixtures/format-1/cluster.backup"));
+    host.sh("barque restore /root/old.backup --no-kubelet --yes").ok();
+    assert_eq!(kubectl(host, "get secret kept -o jsonpath={.data.key} | base64 -d"), "value");
+    assert!(host.sh("barque user list").ok().contains("zoe"));
 }

@@ -1,7 +1,7 @@
 //! The built binary, driven against real etcd and Kubernetes on throw-away hosts.
 //!
 //! A cluster takes a while to build, so each test runs several named steps on one.
-#![expect(clippy::unwrap_used, reason = "tests")]
+#![expect(clippy::unwrap_used, clippy::print_stderr, reason = "tests")]
 
 mod changes;
 mod disasters;

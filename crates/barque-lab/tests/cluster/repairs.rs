@@ -9,6 +9,9 @@ use crate::support::*;
 
 const MAPS: &str = "/api/v1/namespaces/default/configmaps";
 
+type Switch = fn(&Host, bool);
+type Damage = fn(&Host);
+
 struct Cluster<'a> {
     masters: [&'a Host<'a>; 3],
     w1: &'a Host<'a>,
@@ -26,6 +29,7 @@ fn a_cluster_with_a_quorum_mends_itself() {
     join(w1, &for_workers);
     run_parts(
         &Cluster { masters: [m1, m2, m3], w1, kubeconfig: m1.sh("barque kubeconfig").ok() },
+        &[],
         &[
             ("silence", a_silent_master_is_left),
             ("record", the_record_is_put_back),
@@ -54,10 +58,9 @@ impl Cluster<'_> {
 
 fn a_silent_master_is_left(cluster: &Cluster) {
     let Cluster { masters: masters @ [m1, ..], w1, .. } = *cluster;
-    // The master that carries the kubelet's connection.
     let in_use = || {
-        let busiest = w1.sh("ss -Htn state established dport = :6443 | awk '{print $4}' | sort | uniq -c | sort -rn | awk 'NR == 1 {print $2}'").ok();
-        *masters.iter().find(|master| api_of(master) == busiest).unwrap()
+        let address = barque_lab::kubelets_master(w1);
+        *masters.iter().find(|master| api_of(master) == address).unwrap()
     };
     let renewal = || {
         until("the lease can be read", || {
@@ -65,23 +68,24 @@ fn a_silent_master_is_left(cluster: &Cluster) {
         })["spec"]["renewTime"]
             .clone()
     };
-    let faults: [(&str, fn(&Host, bool)); 2] = [
+    let faults: [(&str, Switch); 2] = [
         ("drops its packets", |host, is_on| host.set_cut_off(is_on)),
         ("has a frozen API server", |host, is_on| signal(host, if is_on { "STOP" } else { "CONT" }, "kube-apiserver")),
     ];
     for (fault, set) in faults {
         step(&format!("the master that w1 uses {fault}"), || {
-            let (victim, writer) = (in_use(), Writer::start(cluster.client()));
+            // Three clients in turn land on three masters.
+            let (victim, writers) = (in_use(), masters.map(|_| Writer::start(cluster.client())));
             set(victim, true);
-            for _ in 0..6 {
+            for _ in 0..7 {
                 let before = renewal();
                 until("w1 renews its lease", || {
                     (renewal() != before).then_some(()).ok_or_else(|| anyhow::anyhow!("not yet"))
                 });
             }
-            let tally = writer.finish();
+            let tallies = writers.map(Writer::finish);
             set(victim, false);
-            assert_eq!(tally.lost, 0);
+            assert!(tallies.iter().all(|tally| tally.lost == 0));
             await_healthy(m1, 3);
         });
     }
@@ -126,7 +130,7 @@ fn a_damaged_member_is_seeded_again(cluster: &Cluster) {
     let masters @ [m1, m2, m3] = cluster.masters;
     kubectl(m1, "create configmap marked --from-literal mark=untouched-value");
     let writer = Writer::start(cluster.client());
-    let damages: [(&str, &Host, fn(&Host)); 2] = [
+    let damages: [(&str, &Host, Damage); 2] = [
         ("m2's database is overwritten", m2, corrupt_etcd),
         ("a value on m3 changes, and etcd does not notice", m3, |host| {
             drop(host.sh(&format!("sed -i s/untouched-value/bit-rotten-junk/g {DATA}/etcd/member/snap/db")).ok())
@@ -223,11 +227,8 @@ fn a_full_database_is_compacted_or_explained(cluster: &Cluster) {
     });
     step("live objects fill it, and it says which", || {
         until("status names them", || {
-            let _ = write("large", 900_000);
-            let said: String =
-                masters.iter().map(|master| master.sh("barque status | grep 'goes to' || true").ok()).collect();
-            ensure!(said.contains("goes to configmaps"));
-            Ok(())
+            (0..50).take_while(|_| write("large", 900_000).is_ok()).count();
+            m1.sh("barque status | grep 'goes to configmaps'").result()
         });
         runbook(m1, "barque kubectl delete configmaps --selector kind=large").ok();
         until("writes resume", || write("small", 1));

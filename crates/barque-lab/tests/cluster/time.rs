@@ -14,6 +14,7 @@ fn served_expiry(from: &Host, master: &Host) -> anyhow::Result<String> {
 }
 
 #[test]
+#[ignore = "long: scripts/test -- --ignored"]
 fn short_certificates_renew_themselves_and_expired_ones_recover() {
     let lab = Lab::start();
     let [m1, m2, m3, w1] = &[("m1", 1), ("m2", 2), ("m3", 3), ("w1", 11)].map(|(name, number)| lab.host(name, number));

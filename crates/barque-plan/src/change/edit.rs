@@ -27,6 +27,8 @@ pub enum Edit {
         node: Option<Name>,
         reason: String,
     },
+    /// After a failure, a master that is down anyway goes back without the turn.
+    Unmove(Name),
     Resume,
     Select(BTreeSet<Name>),
     /// The selected nodes take up the settings that the course leads to.
@@ -145,6 +147,7 @@ impl Edit {
                     _ => Course::Halted(reason.clone()),
                 };
             }
+            Self::Unmove(master) => _ = change.moved.remove(master),
             Self::Resume => change.course = Course::Forward,
             Self::Select(nodes) => change.moving.clone_from(nodes),
             Self::Switch => change.moving.clone().iter().for_each(|node| switch(change, node)),

@@ -76,7 +76,7 @@ struct World {
 }
 
 fn name(at: usize) -> Name {
-    format!("{}{}", if at < MASTERS { "m" } else { "w" }, at + 1).parse().unwrap()
+    ["m1", "m2", "m3", "w1", "w2"][at].parse().unwrap()
 }
 
 impl World {
@@ -128,8 +128,10 @@ impl World {
         if let Some(edit) = turn::step(&self.snapshot) {
             return self.commit(&edit);
         }
+        if conduct::conductor(&self.snapshot) != Some(&self.snapshot.state.masters[at].host) {
+            return;
+        }
         match conduct::step(&self.snapshot, &self.nodes) {
-            _ if conduct::conductor(&self.snapshot).is_none_or(|host| host.name != name(at)) => {}
             Step::Edit(edit) => self.commit(&edit),
             Step::Task(task) => self.commit(&task.done()),
             Step::Wait(Wait::Consent) => self.write(|state| {
@@ -141,8 +143,8 @@ impl World {
     }
 
     fn supervise(&mut self, at: usize, progress: Progress) {
-        let (host, machine, mut state) =
-            (samples::host(at as u8 + 1), &mut self.machines[at], self.snapshot.state.clone());
+        let (machine, state) = (&mut self.machines[at], &self.snapshot.state);
+        let host = &state.masters[at].host;
         machine.failure.take_if(|mark| *mark != state.changes.mark());
         if machine.processes.get(&ApiServer).is_some_and(|(stamp, _)| stamp.flags == [BAD_FLAG]) {
             machine.processes.remove(&ApiServer);
@@ -153,25 +155,23 @@ impl World {
                 .filter(|change| change.course == Course::Forward)
                 .map(|change| change.mark);
         }
-        state
-            .changes
-            .current
-            .iter_mut()
-            .filter(|_| machine.failure.is_some())
-            .for_each(|change| _ = change.moved.remove(&host.name));
-        let wanted = |component| {
-            let spec = state.spec_for(Stage::of(component), Some(&host.name));
+        let moved_as = Some(&host.name).filter(|_| machine.failure.is_none());
+        let wanted = BTreeMap::from(COMPONENTS.map(|component| {
+            let spec = state.spec_for(Stage::of(component), moved_as);
             let flags = spec.extra_args(component).unwrap().0.iter().map(|arg| arg.name.clone()).collect();
-            Stamp {
-                keys: self.keys.clone(),
-                version: if component == Etcd { Version::default() } else { spec.version },
-                flags,
-            }
-        };
+            (
+                component,
+                Stamp {
+                    keys: self.keys.clone(),
+                    version: if component == Etcd { Version::default() } else { spec.version },
+                    flags,
+                },
+            )
+        }));
         machine.processes.values_mut().for_each(|(_, is_ready)| *is_ready = true);
         let observe = |processes: &BTreeMap<Component, (Stamp, bool)>, component| {
             let found = processes.get(&component);
-            let (ready, outdated) = (found.is_some_and(|it| it.1), found.is_some_and(|it| it.0 != wanted(component)));
+            let (ready, outdated) = (found.is_some_and(|it| it.1), found.is_some_and(|it| it.0 != wanted[&component]));
             supervise::Process { running: found.is_some(), ready, outdated, ..Default::default() }
         };
         let node = supervise::Node {
@@ -180,8 +180,8 @@ impl World {
             lingers: false,
             rendered: true,
             current: true,
-            may_disrupt: turn::may_disrupt(&host, &self.snapshot),
-            rests: turn::rests(&host, &state),
+            may_disrupt: turn::may_disrupt(host, &self.snapshot),
+            rests: turn::rests(host, state),
             must_hand_over: false,
             has_brief_leaves: false,
             etcd: &EtcdStart::Resume,
@@ -189,7 +189,7 @@ impl World {
         };
         for (component, action) in COMPONENTS.map(|component| (component, supervise::action(component, &node))) {
             match action {
-                Action::Start => _ = machine.processes.insert(component, (wanted(component), false)),
+                Action::Start => _ = machine.processes.insert(component, (wanted[&component].clone(), false)),
                 Action::Stop | Action::Restart => {
                     machine.is_disrupted |= component != ControllerManager;
                     machine.processes.remove(&component);
@@ -210,7 +210,7 @@ impl World {
             progress,
             ..Report::default()
         };
-        self.snapshot.reports.insert(host.id, report);
+        self.snapshot.reports.insert(host.id.clone(), report);
     }
 
     fn ask_for(&mut self, minor: u16, flag: &str) {

@@ -42,7 +42,7 @@ pub fn rests(host: &Host, state: &ClusterState) -> bool {
 }
 
 pub fn step(snapshot: &Snapshot) -> Option<Edit> {
-    failure(snapshot).or_else(|| match snapshot.state.turn.as_ref() {
+    failure(snapshot).or_else(|| stranded(snapshot)).or_else(|| match snapshot.state.turn.as_ref() {
         Some(holder) => {
             // A joiner's or leaver's turn is the membership planners' business.
             let holder = snapshot.state.master(holder).filter(|master| master.phase == Phase::Active)?;
@@ -58,6 +58,15 @@ fn failure(snapshot: &Snapshot) -> Option<Edit> {
         let (_, reason) = report?.failure.as_ref().filter(|(mark, _)| *mark == change.mark)?;
         Some(Edit::Fail { node: Some(host.name.clone()), reason: format!("on {}, {reason}", host.name) })
     })
+}
+
+/// It may be the new settings that keep it down, and then it would never get the turn, or never give it back.
+fn stranded(snapshot: &Snapshot) -> Option<Edit> {
+    let change = snapshot.state.changes.current.as_ref().filter(|change| change.course != Course::Forward)?;
+    let is_stranded = |(host, report): &(&Host, Option<&Report>)| {
+        change.has_moved(Stage::ApiServers, &host.name) && report.is_some_and(|report| !report.serves())
+    };
+    counted(snapshot).find(is_stranded).map(|(host, _)| Edit::Unmove(host.name.clone()))
 }
 
 fn is_finished(holder: &Host, snapshot: &Snapshot) -> bool {

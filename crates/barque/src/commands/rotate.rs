@@ -9,7 +9,7 @@ use crate::changes::{self, Answer, ChangeOptions, Desk, Ending};
 use crate::context::Context;
 
 #[derive(Clone, Copy, clap::ValueEnum)]
-enum Key {
+enum Subject {
     /// The cluster's, etcd's and the front proxy's CA
     Ca,
     /// The key that signs pods' tokens
@@ -24,7 +24,8 @@ enum Key {
 )]
 pub struct Args {
     #[arg(required_unless_present = "resume")]
-    key: Option<Key>,
+    #[arg(value_name = "KEY")]
+    key: Option<Subject>,
     /// Finish a rotation that is paused; add --yes to have the listed pods restarted first
     #[arg(long = "continue")]
     resume: bool,
@@ -38,9 +39,9 @@ pub async fn run(context: &Context, args: Args) -> Result<()> {
     let rotation =
         cluster.change.as_ref().filter(|change| ![Kind::Settings, Kind::Certificates].contains(&change.kind));
     let named = args.key.map(|key| match key {
-        Key::Ca => Kind::Ca,
-        Key::ServiceAccountKey => Kind::ServiceAccountKey,
-        Key::EncryptionKey => Kind::EncryptionKey,
+        Subject::Ca => Kind::Ca,
+        Subject::ServiceAccountKey => Kind::ServiceAccountKey,
+        Subject::EncryptionKey => Kind::EncryptionKey,
     });
     let Some(kind) = named
         .or(rotation.map(|change| change.kind))

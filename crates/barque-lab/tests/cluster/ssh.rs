@@ -208,24 +208,6 @@ fn a_private_registry_is_used(site @ &Site { laptop, gateway, nodes: [m1, _, _, 
     .ok();
     kubectl(laptop, "delete pods refused admitted --wait=false");
 
-    /*FIX*/
-    m1.sh("rm /var/lib/barque/config/scheduler.yaml; barque user add zoe --group dev; barque kubectl create secret generic kept --from-literal key=value; sleep 2; cp $(barque backup create -o json | jq -r .file) /tmp/cluster.backup").ok();
-    std::fs::create_dir_all("/tmp/fixtures").unwrap();
-    std::fs::write("/tmp/fixtures/etcd-state.json", etcdctl(m1, "get /barque/state --print-value-only").unwrap())
-        .unwrap();
-    for (h, f, t) in [
-        (m1, "/tmp/cluster.backup", "cluster.backup"),
-        (laptop, "/var/lib/barque/cluster.json", "cluster.json"),
-        (m1, "/var/lib/barque/node.json", "master_node.json"),
-        (m1, "/var/lib/barque/state.json", "master_state.json"),
-        (m1, "/var/lib/barque/repairs.json", "master_repairs.json"),
-        (m1, "/var/lib/barque/config/users.json", "master_config_users.json"),
-        (m1, "/var/lib/barque/config/backends.json", "master_config_backends.json"),
-        (w1, "/var/lib/barque/node.json", "worker_node.json"),
-        (w1, "/var/lib/barque/worker.json", "worker_worker.json"),
-    ] {
-        std::fs::copy(h.path(f), format!("/tmp/fixtures/{t}")).unwrap();
-    } /*XIF*/
     step("bundle create pulls from it too", || {
         laptop.sh(&format!("barque bundle create /tmp/more.bundle --config /root/my*/cluster.yaml --image {IMAGE}; cd /tmp; tar --zstd -xf more.bundle --wildcards 'images/10.77*'; rm more.bundle")).ok();
         let archive = std::fs::read(laptop.path("/tmp/images/10.77.1.100_5000_team_tool_1.tar")).unwrap();

@@ -160,7 +160,8 @@ pub fn planted_faults_are_blamed_and_mended(laptop: &Host, masters @ [m1, m2, m3
         assert_eq!(successes(), 12);
     });
     step("an expired certificate", || {
-        m3.sh(&format!("cd {PKI}; faketime -f -30d openssl x509 -in apiserver.crt -CA ca.crt -CAkey ca.key -days 1 -out old; mv old apiserver.crt")).ok();
+        m3.sh(&format!("cd {PKI}; openssl x509 -in apiserver.crt -x509toreq -key apiserver.key -copy_extensions copyall -ext subjectAltName |
+            faketime -f -30d openssl x509 -req -copy_extensions copyall -CA ca.crt -CAkey ca.key -days 1 -out old; mv old apiserver.crt")).ok();
         let report = await_faults(laptop, "", &["certificate-expiry m3"]);
         follow(&report, masters);
         await_faults(laptop, "", &[]);

@@ -195,7 +195,7 @@ impl<'a> Probe<'a> {
 
     async fn connect(&mut self, port: u16) -> Result<Connection> {
         let is_api = self.component == Component::ApiServer;
-        // The controllers serve a self-signed certificate, on loopback only.
+        // The controllers listen on loopback only, with a certificate that the operator may replace.
         let tls = if is_api {
             Tls::trusting(&self.keys.identity.cluster_ca.trusted, Some(&self.keys.leaves[SUPER_ADMIN]))?
         } else {

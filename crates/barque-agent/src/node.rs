@@ -242,6 +242,7 @@ impl NodeLoop<'_> {
             halted: matches!(agent.standing(), Standing::Halted(_)),
             rendered,
             current,
+            founds_alone: copy.state.is_founding() && copy.state.former.is_empty() && copy.state.masters.len() == 1,
             may_disrupt: agent.link.borrow().as_ref().is_ok_and(|link| turn::may_disrupt(host, &link.snapshot)),
             rests: turn::rests(host, &copy.state),
             must_hand_over: agent.report.borrow().leads_etcd && copy.state.active().count() > 1,

@@ -165,6 +165,7 @@ async fn supervise(
             rendered,
             is_stocked: stock.is_some(),
             has_api,
+            admits_kubelets: base.health.borrow().get(&Component::ApiServer).is_some_and(|api| api.served.is_some()),
             processes: &|component| observed[&component],
         };
         let context = Context { layout: &base.layout, node: &base.node, kubelet, settings: &held.settings, facts };

@@ -81,7 +81,8 @@ pub fn link(link: &Path, target: &Path) -> Result<(), Error> {
 
 /// `None` if there is no such file.
 pub fn read(path: &Path) -> Result<Option<Vec<u8>>, Error> {
-    let mut content = Vec::new();
+    // Room for most files, so that one call reads them.
+    let mut content = Vec::with_capacity(8 << 10);
     match File::open(path).and_then(|file| file.take(LARGEST_FILE + 1).read_to_end(&mut content)) {
         Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
         Ok(size) if size as u64 > LARGEST_FILE => Err(io::Error::other("it is larger than 4 MiB")).on("read", path),

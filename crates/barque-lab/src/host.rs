@@ -159,16 +159,20 @@ impl<'a> Host<'a> {
 
 impl Drop for Host<'_> {
     fn drop(&mut self) {
-        if std::thread::panicking() && self.power.lock().is_ok_and(|power| power.is_some()) {
-            let evidence = self.sh(
-                "timeout 5 barque status | sed /^Latest/Q || true; tail -n 12 /var/lib/barque/logs/agent.log /var/log/kubelet.log || true",
-            );
-            eprintln!("---- {} ----\n{}", self.name, evidence.stdout);
+        if self.power.lock().is_ok_and(|power| power.is_some()) {
+            if std::thread::panicking() {
+                let evidence = self.sh(
+                    "timeout 5 barque status | sed /^Latest/Q || true; tail -n 12 /var/lib/barque/logs/agent.log /var/log/kubelet.log || true",
+                );
+                eprintln!("---- {} ----\n{}", self.name, evidence.stdout);
+            }
             if let Some(folder) = std::env::var_os("BARQUE_LAB_LOGS") {
+                let test = PathBuf::from(folder).join(std::thread::current().name().unwrap_or_default());
+                let _ = fs::create_dir_all(&test);
                 let _ = Command::new("cp")
                     .arg("-rT")
                     .arg(self.path("/var/lib/barque/logs"))
-                    .arg(PathBuf::from(folder).join(&self.name))
+                    .arg(test.join(&self.name))
                     .output();
             }
         }

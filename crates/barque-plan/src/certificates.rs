@@ -108,6 +108,7 @@ pub fn kubelet_leaves(host: &Host) -> [Leaf; 2] {
 }
 
 /// From the front-proxy CA, whose word an API server takes for who a user is in any case.
+/// The controllers serve it too, on loopback.
 pub fn users_webhook_leaf() -> Leaf {
     let claims = Claims { usage: Usage::Server, names: loopback_names().into(), ..Claims::client("barque-users", &[]) };
     Leaf { stem: USERS_WEBHOOK, issuer: Ca::FrontProxy, claims }

@@ -194,6 +194,8 @@ fn controller(flags: &mut Flags<'_>, user: &str, port: u16) {
     }
     flags.set("bind-address", "127.0.0.1");
     flags.set("secure-port", port);
+    // Otherwise each makes an RSA key at every start.
+    flags.leaf("tls-cert-file", "tls-private-key-file", leaf::USERS_WEBHOOK);
 }
 
 fn scheduler(flags: &mut Flags<'_>, context: &Context<'_>) {
@@ -208,6 +210,9 @@ fn controller_manager(flags: &mut Flags<'_>, context: &Context<'_>) {
     flags.set("cluster-name", &context.state.name);
     flags.set("controllers", "*,bootstrapsigner,tokencleaner");
     flags.set("use-service-account-credentials", true);
+    // At the default of 20 requests a second, its controllers take five seconds to start.
+    flags.set("kube-api-qps", 200);
+    flags.set("kube-api-burst", 300);
     flags.set("allocate-node-cidrs", true);
     flags.set("cluster-cidr", network.pods);
     flags.set("service-cluster-ip-range", network.services);

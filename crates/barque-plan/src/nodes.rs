@@ -5,6 +5,7 @@ use std::net::IpAddr;
 
 use barque_core::change::Progress;
 use barque_core::names::San;
+use barque_core::spec::ClusterSpec;
 use ipnet::IpNet;
 use serde::Serialize;
 use serde_json::{Value, json};
@@ -133,6 +134,25 @@ pub fn master_marks(object: &Value, is_alone: bool, has_own_taints: bool) -> Val
     patch
 }
 
+/// The patch that gives a founder the pod ranges that the controller-manager would, a second or two later.
+/// `None` if the operator has a say in how they are cut.
+pub fn first_pod_ranges(spec: &ClusterSpec) -> Option<Value> {
+    let is_about_ranges = |name: &str| name.contains("cidr") || name == "controllers";
+    if spec.controller_manager.extra_args.0.iter().any(|arg| is_about_ranges(&arg.name)) {
+        return None;
+    }
+    let first = |pods: IpNet| {
+        let range = pods.subnets(if pods.addr().is_ipv4() { 24 } else { 64 }).ok()?.next()?;
+        spec.network
+            .services
+            .iter()
+            .all(|services| !services.contains(&range) && !range.contains(&services))
+            .then(|| range.to_string())
+    };
+    let ranges: Vec<String> = spec.network.pods.iter().map(first).collect::<Option<_>>()?;
+    Some(json!({"spec": {"podCIDR": ranges.first(), "podCIDRs": ranges}}))
+}
+
 /// Whether draining a node must move this pod. A DaemonSet's or a static pod would only come back.
 pub fn is_movable(pod: &Value) -> bool {
     let is_daemon = items(&pod["metadata"]["ownerReferences"]).any(|owner| owner["kind"] == "DaemonSet");
@@ -158,5 +178,14 @@ mod tests {
         assert_eq!(mark(&mut node, false), json!([foreign, master_taint()]));
         node["spec"]["taints"] = json!([]);
         assert_eq!(mark(&mut node, false), json!([]));
+    }
+
+    #[test]
+    fn a_founder_gets_the_first_pod_range_of_each_family() {
+        let mut spec = crate::samples::state(1).spec;
+        spec.network.pods = "fd00:1::/56,10.244.0.0/16".parse().unwrap();
+        assert_eq!(first_pod_ranges(&spec).unwrap()["spec"]["podCIDRs"], json!(["fd00:1::/64", "10.244.0.0/24"]));
+        spec.controller_manager.extra_args = serde_json::from_value(json!({"node-cidr-mask-size-ipv4": "26"})).unwrap();
+        assert_eq!(first_pod_ranges(&spec), None);
     }
 }

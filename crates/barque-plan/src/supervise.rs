@@ -66,6 +66,8 @@ pub struct Node<'a> {
     pub rendered: bool,
     /// That state was read linearizably, and the watch on it is still alive.
     pub current: bool,
+    /// It is founding the cluster by itself, so no later state can exist anywhere.
+    pub founds_alone: bool,
     /// It has the turn, and the other masters serve.
     pub may_disrupt: bool,
     /// It is in maintenance, so its API server stays stopped.
@@ -169,6 +171,12 @@ pub fn action(component: Component, node: &Node<'_>) -> Action {
         _ if component == Component::Etcd && *node.etcd == EtcdStart::DataLost => Wait::EtcdDataLost,
         _ if component == Component::ApiServer && node.rests => Wait::Maintenance,
         _ if !node.rendered => Wait::Files,
+        // The API server prepares itself while etcd holds its first election.
+        Some(Component::Etcd)
+            if node.founds_alone && (node.processes)(Component::Etcd).running && !process.backing_off =>
+        {
+            return Action::Start;
+        }
         _ if component == Component::ApiServer && !node.current => Wait::Quorum,
         Some(Component::Etcd) if node.may_disrupt && (node.processes)(Component::Etcd).outdated => {
             Wait::For(Component::Etcd)
@@ -190,6 +198,8 @@ pub struct Runtime<'a> {
     /// A kubelet whose first requests fail backs off for seconds. On a master it waits instead.
     /// On a worker it waits briefly for the settings, which may name an older release by now.
     pub has_api: bool,
+    /// The API server listens. It lets nodes in seconds before it is ready, and kube-proxy only then.
+    pub admits_kubelets: bool,
     pub processes: &'a dyn Fn(Component) -> Process,
 }
 
@@ -206,7 +216,9 @@ pub fn runtime_action(component: Component, runtime: &Runtime<'_>) -> Action {
         (false, false) => Wait::NotActive,
         _ if !runtime.rendered => Wait::Files,
         _ if component == Component::Kubelet && !runtime.is_stocked => Wait::Runtime,
-        _ if is_client && !runtime.has_api => Wait::For(Component::ApiServer),
+        _ if is_client && !runtime.has_api && !(component == Component::Kubelet && runtime.admits_kubelets) => {
+            Wait::For(Component::ApiServer)
+        }
         _ if process.backing_off => Wait::Backoff,
         _ => return Action::Start,
     };
@@ -243,7 +255,7 @@ mod tests {
         ) {
             let phase = [None, Some(Phase::Joining), Some(Phase::Active), Some(Phase::Leaving)][phase];
             let processes = |_| Process { running, ready, tainted, backing_off, ..Process::default() };
-            let node = Node { lingers: false, phase, halted, rendered, current, may_disrupt: false, rests: false, must_hand_over: false, has_brief_leaves: false, etcd: &EtcdStart::Resume, processes: &processes };
+            let node = Node { lingers: false, phase, halted, rendered, current, founds_alone: false, may_disrupt: false, rests: false, must_hand_over: false, has_brief_leaves: false, etcd: &EtcdStart::Resume, processes: &processes };
             let action = action(Component::ApiServer, &node);
             let active = phase == Some(Phase::Active) && !halted;
             prop_assert_eq!(action == Action::Start, active && rendered && current && !running && ready && !backing_off);

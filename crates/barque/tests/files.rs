@@ -75,14 +75,17 @@ fn assert_whole<T: Stored>(file: &Path) {
 #[test]
 fn what_was_stored_in_format_1_still_opens() {
     let (fixtures, scratch) = (path("tests/fixtures/format-1"), tempfile::tempdir().unwrap());
-    let Some(Node::Master(master)) = Node::load(&Layout::new(fixtures.join("master"))).unwrap() else { panic!() };
+    let folder = scratch.path().join("master");
+    let archive = zstd::Decoder::new(fs::File::open(fixtures.join("master.tar.zst")).unwrap()).unwrap();
+    tar::Archive::new(archive).unpack(&folder).unwrap();
+    let Some(Node::Master(master)) = Node::load(&Layout::new(&folder)).unwrap() else { panic!() };
     assert!(!master.identity().unwrap().files.is_empty());
     assert!(matches!(Node::load(&Layout::new(fixtures.join("worker"))).unwrap(), Some(Node::Worker(_))));
-    assert_whole::<barque_core::node::NodeRecord>(&fixtures.join("master/node.json"));
-    assert_whole::<barque_core::state::StateCopy>(&fixtures.join("master/state.json"));
-    assert_whole::<RepairLog>(&fixtures.join("master/repairs.json"));
-    assert_whole::<Directory>(&fixtures.join("master/config/users.json"));
-    assert_whole::<Backends>(&fixtures.join("master/config/backends.json"));
+    assert_whole::<barque_core::node::NodeRecord>(&folder.join("node.json"));
+    assert_whole::<barque_core::state::StateCopy>(&folder.join("state.json"));
+    assert_whole::<RepairLog>(&folder.join("repairs.json"));
+    assert_whole::<Directory>(&folder.join("config/users.json"));
+    assert_whole::<Backends>(&folder.join("config/backends.json"));
     assert_whole::<barque_core::worker::WorkerCopy>(&fixtures.join("worker/worker.json"));
     assert_whole::<ClusterState>(&fixtures.join("etcd-state.json"));
     assert_whole::<Remembered>(&fixtures.join("cluster.json"));

@@ -9,7 +9,7 @@ use barque_core::state::ClusterState;
 use barque_core::yaml;
 use barque_pki::jws;
 use barque_plan::tokens::{self, Token};
-use barque_plan::{kubeconfig, objects};
+use barque_plan::{kubeconfig, nodes, objects};
 use jiff::Timestamp;
 use serde_json::json;
 
@@ -20,6 +20,10 @@ pub(super) async fn keep(agent: &Agent, api: &Api, store: &Store) -> Result<Endp
     let found = api.get(CLUSTER_INFO).await?;
     let snapshot = store.snapshot().await?;
     if !snapshot.state.has_published_cluster_info {
+        // No other node can have joined yet, so no range is taken. If this fails, the controller-manager does it.
+        if let Some(ranges) = nodes::first_pod_ranges(&snapshot.state.spec).filter(|_| agent.node.kubelet.is_some()) {
+            let _ = api.merge(&nodes::path(agent.host().name.as_str()), &ranges).await;
+        }
         for object in objects::public_cluster_info() {
             api.apply(&object).await?;
         }

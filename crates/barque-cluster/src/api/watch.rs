@@ -12,6 +12,8 @@ use super::{Api, Error, REQUEST_TIMEOUT};
 
 const LIFETIME: Duration = Duration::from_secs(600);
 const PAUSE: Duration = Duration::from_millis(500);
+/// A new node waits for its first list, which fails until the API server is up and has granted the right.
+const EAGER_FOR: Duration = Duration::from_secs(15);
 
 /// A collection's objects by name, each cut down to what matters. `None` until it has been listed.
 pub type Mirror<T> = Sender<Option<BTreeMap<String, T>>>;
@@ -66,7 +68,7 @@ impl Api {
         read: impl Fn(&Value) -> Option<T>,
         mirror: &Mirror<T>,
     ) -> ! {
-        let mut place = None;
+        let (mut place, began) = (None, tokio::time::Instant::now());
         loop {
             if place.is_none()
                 && let Ok(Some(list)) = self.get(collection).await
@@ -95,7 +97,8 @@ impl Api {
                     place = None;
                 }
             }
-            tokio::time::sleep(PAUSE).await;
+            let is_eager = mirror.borrow().is_none() && began.elapsed() < EAGER_FOR;
+            tokio::time::sleep(if is_eager { PAUSE / 6 } else { PAUSE }).await;
         }
     }
 }

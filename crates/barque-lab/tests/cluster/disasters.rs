@@ -195,12 +195,3 @@ fn a_backup_is_restored(&Cluster { masters: masters @ [m1, m2, _], spare, ref ku
     });
 }
 
-#[test]
-fn a_backup_of_format_1_is_restored() {
-    let lab = Lab::start();
-    let host = &lab.host("new", 7);
-    host.write("/root/old.backup", include_bytes!("../../../barque/tests/fixtures/format-1/cluster.backup"));
-    host.sh("barque restore /root/old.backup --no-kubelet --yes").ok();
-    assert_eq!(kubectl(host, "get secret kept -o jsonpath={.data.key} | base64 -d"), "value");
-    assert!(host.sh("barque user list").ok().contains("zoe"));
-}

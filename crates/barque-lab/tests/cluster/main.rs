@@ -9,6 +9,7 @@ mod external;
 mod failover;
 mod faults;
 mod fleet;
+mod formats;
 mod hosts;
 mod identity;
 mod joins;

@@ -175,6 +175,7 @@ impl World {
             supervise::Process { running: found.is_some(), ready, outdated, ..Default::default() }
         };
         let node = supervise::Node {
+            founds_alone: false,
             phase: Some(Phase::Active),
             halted: false,
             lingers: false,

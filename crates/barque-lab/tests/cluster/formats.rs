@@ -1,0 +1,28 @@
+//! What earlier releases stored must still run.
+
+use barque_lab::{Host, Lab, until};
+
+use crate::support::*;
+
+fn assert_holds_the_fixture(host: &Host) {
+    await_output(host, "barque kubectl get secret kept -o jsonpath={.data.key} | base64 -d", "value");
+    until("its users and names are there", || host.sh("barque user list | grep zoe; barque san list | grep api.example").result());
+}
+
+#[test]
+fn a_data_folder_of_format_1_boots_and_its_backup_is_restored() {
+    let lab = Lab::start();
+    let old = &lab.host("m1", 1);
+    old.write("/root/data.tar.zst", include_bytes!("../../../barque/tests/fixtures/format-1/master.tar.zst"));
+    old.sh(&format!(
+        "mkdir -p {DATA}/programs/bundle; cd {DATA}; tar -xf /root/data.tar.zst; ln -s /opt/kit/bin /opt/kit/images programs/bundle/; barque agent --detach"
+    ))
+    .ok();
+    assert_holds_the_fixture(old);
+    old.power_off();
+
+    let new = &lab.host("new", 7);
+    new.write("/root/old.backup", include_bytes!("../../../barque/tests/fixtures/format-1/cluster.backup"));
+    new.sh("barque restore /root/old.backup --no-kubelet --yes").ok();
+    assert_holds_the_fixture(new);
+}

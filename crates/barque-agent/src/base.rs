@@ -54,10 +54,10 @@ pub(crate) struct Base {
 }
 
 impl Access {
-    /// Whether a worker's agent has to get it new certificates.
+    /// Whether a worker's agent has to get it new certificates. A restore takes the count of renewals back.
     pub fn must_renew(&self) -> bool {
         let is_signed = || inspect::leaf_of_any(&self.credentials, &self.settings.signer).is_ok();
-        !self.settings.is_foreign && (self.renewed.up_to < self.settings.renewals || !is_signed())
+        !self.settings.is_foreign && (self.renewed.up_to != self.settings.renewals || !is_signed())
     }
 }
 

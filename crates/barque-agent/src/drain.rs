@@ -53,6 +53,11 @@ pub async fn round(api: &Api, name: &Name, purpose: Purpose) -> Result<Option<St
     Ok(causes.into_iter().max_by_key(|cause| cause.contains("budget")))
 }
 
+/// A pod's deletion time is the end of its grace period.
+fn is_long_overdue(deletion: &str) -> bool {
+    deletion.parse().is_ok_and(|due| jiff::Timestamp::now().duration_since(due) > jiff::SignedDuration::from_mins(3))
+}
+
 async fn move_pod(api: &Api, pod: &Value, node_is_ready: bool, purpose: Purpose) -> Result<Option<String>, Error> {
     let text = |key: &str| pod["metadata"][key].as_str().unwrap_or_default();
     let (path, label) = (path_of(pod), format!("{}/{}", text("namespace"), text("name")));
@@ -62,6 +67,11 @@ async fn move_pod(api: &Api, pod: &Value, node_is_ready: bool, purpose: Purpose)
             _ = api.delete(&format!("{path}?gracePeriodSeconds=0")).await?
         }
         (true, _) if !node_is_ready => return Ok(None),
+        // A finalizer can hold it for ever, long after its containers have gone.
+        (true, Purpose::Upgrade | Purpose::Maintenance) if is_long_overdue(text("deletionTimestamp")) => {
+            tracing::warn!("the pod {label} should have gone long ago, and is not waited for");
+            return Ok(None);
+        }
         (true, _) => {}
         (false, Purpose::Removal { overrules_budgets: true }) => _ = api.delete(&path).await?,
         (false, _) if api.evict(text("namespace"), text("name")).await? => {}

@@ -89,7 +89,12 @@ pub async fn serve_cluster(
 
 /// The masters of a barque cluster, or the API servers that any other cluster advertises.
 pub async fn servers_of(api: &Api, entry: &Endpoint, is_outside: bool) -> Result<Vec<Endpoint>> {
-    let status = api.list(record::COLLECTION).await.unwrap_or_default().iter().find_map(record::status);
+    // A passing error must not pass for another distribution, whose addresses are private ones.
+    let records = api
+        .list(record::COLLECTION)
+        .await
+        .or_else(|error| if matches!(error.code(), Some(403 | 404)) { Ok(Vec::new()) } else { Err(error) })?;
+    let status = records.iter().find_map(record::status);
     let servers: Vec<Endpoint> = match status {
         Some(status) => status
             .as_seen_from(entry, is_outside)

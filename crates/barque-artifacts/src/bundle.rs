@@ -44,6 +44,17 @@ pub fn path_of(program: Program, kubernetes: Version) -> String {
     }
 }
 
+/// A name that is safe and fits tar's 100 bytes. A long one keeps its end, which says what kind of archive it is.
+pub fn image_path(file_name: &str) -> String {
+    let plain =
+        file_name.replace(|character: char| !character.is_ascii_alphanumeric() && !".-".contains(character), "_");
+    let digest = copy_and_hash(&mut file_name.as_bytes(), &mut io::sink()).unwrap_or_default();
+    match plain.trim_start_matches('.') {
+        name if name.len() <= 90 => format!("images/{name}"),
+        name => format!("images/{digest:.16}{}", &name[name.len() - 70..]),
+    }
+}
+
 fn is_safe(path: &str) -> bool {
     let is_word = |part: &str| {
         !part.is_empty()
@@ -66,7 +77,10 @@ pub fn write(to: impl Write, kubernetes: Version, arch: String, files: &[(String
         let mut header = tar::Header::new_ustar();
         header.set_size(size);
         header.set_mode(if path.starts_with("bin/") { 0o755 } else { 0o644 });
-        archive.append_data(&mut header, path, content)
+        // Unlike `append_data`, this refuses a name that the reader could not follow.
+        header.set_path(path)?;
+        header.set_cksum();
+        archive.append(&header, content)
     };
     let text = index.encode();
     append(INDEX, text.len() as u64, &mut text.as_slice())?;
@@ -164,5 +178,16 @@ mod tests {
         assert!(unpack(bundle("bin/etcd", b"x", &sha256).as_slice(), "arm64", &folder).is_err());
         unpack(bundle("bin/etcd", b"x", &sha256).as_slice(), "amd64", &folder).unwrap();
         assert_eq!(fs::read(folder.join("bin/etcd")).unwrap(), b"x");
+    }
+
+    #[test]
+    fn an_image_with_a_long_name_comes_out_again() {
+        let folder = tempfile::tempdir().unwrap();
+        let (source, path) = (folder.path().join("source"), image_path(&format!("é{}.tar", "long/".repeat(40))));
+        File::create(&source).unwrap().write_all(b"content").unwrap();
+        let mut bundle = Vec::new();
+        write(&mut bundle, Version::new(1, 34, 3), "amd64".into(), &[(path.clone(), source)]).unwrap();
+        unpack(bundle.as_slice(), "amd64", folder.path()).unwrap();
+        assert!(path.ends_with(".tar") && fs::read(folder.path().join(path)).unwrap() == b"content");
     }
 }

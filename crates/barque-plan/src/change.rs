@@ -31,9 +31,10 @@ pub fn stages(kind: Kind) -> Vec<Stage> {
     }
 }
 
-/// A master that misses a change of etcd's CA could never speak to the others again.
+/// A master that misses a change of etcd's CA could never speak to the others again. And one that lacks only
+/// its agent still writes Secrets, under a key that is about to be dropped.
 pub fn may_skip_masters(kind: Kind) -> bool {
-    kind != Kind::Ca
+    !matches!(kind, Kind::Ca | Kind::EncryptionKey)
 }
 
 /// The masters that count, with their reports. One that is absent and skipped does not.

@@ -2,7 +2,8 @@
 
 use barque_core::change::{Changes, Kind, Stage};
 use barque_core::identity::{Identity, Sealed};
-use barque_core::node::Host;
+use barque_core::node::{Host, Id};
+use barque_core::spec::ClusterSpec;
 use barque_core::state::{ClusterState, Master, Phase};
 use jiff::Timestamp;
 
@@ -16,14 +17,7 @@ pub fn next(data: &ClusterState, host: &Host, latest_known: u64, now: Timestamp)
     (state.generation, state.turn, state.is_superseded) = (0, None, false);
     state.identity_digest.clear();
     // The data is now this master's own, wherever it was kept before.
-    let changes = &mut state.changes;
-    changes
-        .current
-        .iter_mut()
-        .flat_map(|change| &mut change.to)
-        .chain(&mut changes.wanted)
-        .chain([&mut state.spec])
-        .for_each(|spec| spec.etcd.external = None);
+    specs(&mut state).for_each(|spec| spec.etcd.external = None);
     state.changes.requests.maintenance.clear();
     // The backup before an upgrade is restored in order to be rid of that upgrade.
     if matches!(
@@ -33,6 +27,19 @@ pub fn next(data: &ClusterState, host: &Host, latest_known: u64, now: Timestamp)
         (state.changes.current, state.changes.wanted) = (None, None);
     }
     state
+}
+
+/// The settings in force, and those that are on their way.
+fn specs(state: &mut ClusterState) -> impl Iterator<Item = &mut ClusterSpec> {
+    let changes = &mut state.changes;
+    changes.current.iter_mut().flat_map(|change| &mut change.to).chain(&mut changes.wanted).chain([&mut state.spec])
+}
+
+/// Makes the next epoch a cluster of its own, which neither stops the real one nor touches its backups.
+pub fn set_apart(state: &mut ClusterState, id: Id) {
+    specs(state).for_each(|spec| (spec.backup.to, spec.endpoint) = (None, None));
+    // With itself as the only former master, it tells nobody to stop.
+    (state.id, state.former) = (id, state.active().cloned().collect());
 }
 
 /// Keys that were dropped since the backup stay dropped, but its Secrets must still open.
@@ -77,5 +84,17 @@ mod tests {
         assert_eq!(possible_rivals(&new), [&samples::host(2), &samples::host(3)]);
         new.masters.push(old.masters[1].clone());
         assert!(possible_rivals(&new).is_empty());
+    }
+
+    #[test]
+    fn a_rehearsal_has_no_way_to_the_real_cluster_or_its_backups() {
+        let mut saved = samples::state(3);
+        saved.spec.backup.to = Some("s3://vault/prod".parse().unwrap());
+        saved.changes.wanted = Some(saved.spec.clone());
+        let mut state = next(&saved, &samples::host(7), 0, Timestamp::UNIX_EPOCH);
+        assert_eq!(possible_rivals(&state).len(), 3);
+        set_apart(&mut state, Id("other".into()));
+        assert!(possible_rivals(&state).is_empty());
+        assert_eq!(specs(&mut state).map(|spec| spec.backup.to.is_none()).collect::<Vec<_>>(), [true, true]);
     }
 }

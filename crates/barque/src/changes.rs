@@ -190,8 +190,10 @@ impl<'a> Desk<'a> {
                     Answer::Once(mark) => mark == change.outlook.mark,
                     Answer::Always => change.course == Course::Forward,
                 };
+            // The change that goes first is somebody else's, and may need that node.
+            let skipped = options.skip.iter().filter(|_| change.kind == kind);
             let mut requests =
-                json!({"skip": options.skip.iter().map(|node| (node.to_string(), change.number)).collect::<Value>()});
+                json!({"skip": skipped.map(|node| (node.to_string(), change.number)).collect::<Value>()});
             match &change.outlook.dependents {
                 Some(_) if consents => {
                     requests["consent"] =
@@ -272,7 +274,7 @@ impl ChangeOptions {
     pub fn check(&self, kind: Kind, cluster: &ClusterStatus) -> Result<(), Invalid> {
         match cluster.masters.iter().find(|master| self.skip.contains(&master.name)) {
             Some(master) if !barque_plan::change::may_skip_masters(kind) => Err(Invalid(format!(
-                "a master that misses a new CA can never speak to the others again. Bring {0} back, or run `barque node remove {0}`",
+                "every master must take part in this rotation, or it could lock itself out or lose Secrets. Bring {0} back, or run `barque node remove {0}`",
                 master.name
             ))),
             _ => Ok(()),

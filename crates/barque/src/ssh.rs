@@ -21,6 +21,9 @@ pub const INSTALLED: &str = "/usr/local/bin/barque";
 pub const STAGED: &str = "/usr/local/bin/.barque.new";
 /// Beyond an upgrade of a large cluster; the commands on the far side have deadlines of their own.
 const DEADLINE: Duration = Duration::from_secs(24 * 3600);
+/// For what every host must finish before any is changed, so that a stuck one does not hold up the rest.
+const CHECK_DEADLINE: Duration = Duration::from_secs(120);
+const COPY_DEADLINE: Duration = Duration::from_secs(900);
 const LARGEST_ANSWER: u64 = 64 << 20;
 const OPTIONS: [&str; 4] = ["BatchMode=yes", "ConnectTimeout=10", "ServerAliveInterval=10", "ServerAliveCountMax=6"];
 
@@ -67,7 +70,7 @@ impl Remote {
         command
     }
 
-    async fn exchange(&self, script: &str, input: Input<'_>) -> Result<String> {
+    async fn exchange(&self, script: &str, input: Input<'_>, deadline: Duration) -> Result<String> {
         let mut command = self.command(script);
         command.stdin(match &input {
             Input::File(path) => {
@@ -99,7 +102,10 @@ impl Remote {
         };
         let mut stdout = stdout.take(LARGEST_ANSWER);
         let all = async { tokio::join!(feed, listen, stdout.read_to_end(&mut answer), child.wait()).3 };
-        let status = tokio::time::timeout(DEADLINE, all).await.context("it has not finished within a day")??;
+        let status = tokio::time::timeout(deadline, all).await.map_err(|_| {
+            let last = said.last().map(|line| format!("; it last said: {line}")).unwrap_or_default();
+            Unreachable(format!("it has not finished within {} minutes{last}", deadline.as_secs() / 60))
+        })??;
         let from = said.iter().position(|line| line.starts_with("error: ")).unwrap_or(said.len().saturating_sub(3));
         let reason = said[from..].join("\n  ").trim_start_matches("error: ").to_owned();
         match status.code() {
@@ -117,7 +123,7 @@ impl Remote {
     }
 
     pub async fn shell(&self, script: &'static str) -> Result<String> {
-        self.exchange(script, Input::Line(String::new())).await
+        self.exchange(script, Input::Line(String::new()), CHECK_DEADLINE).await
     }
 
     pub async fn stage(&mut self, own: &Path) -> Result<()> {
@@ -125,6 +131,7 @@ impl Remote {
         self.exchange(
             &format!("mkdir -p /usr/local/bin && rm -f {STAGED} && cat >{STAGED} && chmod 755 {STAGED}"),
             Input::File(own),
+            COPY_DEADLINE,
         )
         .await?;
         self.program = STAGED;
@@ -133,12 +140,13 @@ impl Remote {
 
     pub async fn send_bundle(&self, bundle: &Path) -> Result<()> {
         self.line.say("sending the bundle");
-        self.exchange(&format!("exec {} bundle import -", self.program), Input::File(bundle)).await.map(drop)
+        self.exchange(&format!("exec {} bundle import -", self.program), Input::File(bundle), DEADLINE).await.map(drop)
     }
 
     pub async fn ask(&self, request: &Request) -> Result<Value> {
+        let deadline = if matches!(request, Request::Describe { .. }) { CHECK_DEADLINE } else { DEADLINE };
         let answer = self
-            .exchange(&format!("exec {} remote", self.program), Input::Line(serde_json::to_string(request)?))
+            .exchange(&format!("exec {} remote", self.program), Input::Line(serde_json::to_string(request)?), deadline)
             .await?;
         // A login script may print things of its own first.
         let start = if answer.starts_with('{') { 0 } else { answer.find("\n{").unwrap_or(0) };

@@ -196,7 +196,7 @@ pub async fn check_for_existing_cluster(host: &Host, endpoint: Option<&Endpoint>
     ))
 }
 
-async fn api_answers_at(endpoint: Option<&Endpoint>) -> Option<&Endpoint> {
+pub async fn api_answers_at(endpoint: Option<&Endpoint>) -> Option<&Endpoint> {
     let (endpoint, tls) = (endpoint?, Tls::unverified());
     let answers = async |_| matches!(timeout(Duration::from_secs(2), https::Connection::open(endpoint, &tls)).await, Ok(Ok(found)) if found.certificate.names.contains(&San::Dns("kubernetes".into())));
     // Several at once, since a balancer may send some to the master that was wiped.

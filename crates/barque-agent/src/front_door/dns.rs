@@ -40,10 +40,11 @@ pub(super) async fn keep(
     }
     let wanted =
         nodes.map_or(1, |nodes| nodes.values().filter(|node| node.has_agent).count().clamp(1, dns::REPLICAS)) as u64;
-    if let Some(scale) = api
-        .get(dns::SCALE)
-        .await?
-        .filter(|scale| scale["spec"]["replicas"].as_u64().is_some_and(|replicas| replicas < wanted))
+    // On a lone node a second pod could never start, and their budget would then protect the first for ever.
+    let is_alone = nodes.is_some_and(|nodes| nodes.len() == 1);
+    let is_off = |replicas: u64| replicas < wanted || (is_alone && replicas == dns::REPLICAS as u64);
+    if let Some(scale) =
+        api.get(dns::SCALE).await?.filter(|scale| scale["spec"]["replicas"].as_u64().is_some_and(is_off))
     {
         api.merge(dns::SCALE, &json!({"metadata": {"resourceVersion": scale["metadata"]["resourceVersion"]}, "spec": {"replicas": wanted}})).await?;
     }

@@ -194,4 +194,3 @@ fn a_backup_is_restored(&Cluster { masters: masters @ [m1, m2, _], spare, ref ku
         assert_eq!(newest(), before);
     });
 }
-

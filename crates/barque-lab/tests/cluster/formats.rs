@@ -6,7 +6,9 @@ use crate::support::*;
 
 fn assert_holds_the_fixture(host: &Host) {
     await_output(host, "barque kubectl get secret kept -o jsonpath={.data.key} | base64 -d", "value");
-    until("its users and names are there", || host.sh("barque user list | grep zoe; barque san list | grep api.example").result());
+    until("its users and names are there", || {
+        host.sh("barque user list | grep zoe; barque san list | grep api.example").result()
+    });
 }
 
 #[test]
@@ -19,6 +21,11 @@ fn a_data_folder_of_format_1_boots_and_its_backup_is_restored() {
     ))
     .ok();
     assert_holds_the_fixture(old);
+    // On a lone node, a second CoreDNS pod could never start, and would hold up every rotation.
+    let replicas = "barque kubectl -n kube-system get deployment coredns -o jsonpath={.spec.replicas}";
+    assert_eq!(old.sh(replicas).ok(), "2");
+    old.sh("barque node remove w1 --yes --force").ok();
+    await_output(old, replicas, "1");
     old.power_off();
 
     let new = &lab.host("new", 7);

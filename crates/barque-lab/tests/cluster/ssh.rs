@@ -135,6 +135,10 @@ fn the_cluster_is_built(site @ &Site { laptop, nodes: nodes @ [m1, .., w2], .. }
         assert_eq!(laptop.sh(&apply).json()["changed"], true);
     });
     step("a rerun changes nothing", || assert_eq!(laptop.sh(&apply).json()["changed"], false));
+    step("`up` keeps out of this folder, and another cluster's prune resets no host of this one", || {
+        laptop.sh("barque up").fails(2, &["the cluster prod, which `apply` built"]);
+        w2.sh("barque reset --yes --only-if-named w2 --only-if-pinned sha256:00").fails(1, &["is another one"]);
+    });
     step("status, doctor and verify work from the laptop", || {
         await_healthy(laptop, 3);
         laptop.sh("barque doctor; barque verify").ok();
@@ -229,6 +233,12 @@ fn hosts_come_and_go(site @ &Site { laptop, nodes: [_, m2, m3, w1, w2], .. }: &S
             .iter()
             .for_each(|host| drop(host.sh(&format!("[ ! -e {DATA}/node.json ]; not pgrep 'etcd|kube'")).ok()));
         site.await_nodes("m1 w1");
+    });
+    step("a file that lists only new masters founds no rival", || {
+        laptop.write("/root/moved.yaml", "apiVersion: barque.dev/v1\nkind: Cluster\nmetadata: {name: prod}\nspec: {ssh: {user: ops}, masters: [10.77.0.12]}");
+        laptop
+            .sh("barque apply -f /root/moved.yaml --prune")
+            .fails(2, &["the cluster prod still answers", "found a rival"]);
     });
     step("one master grows to three", || {
         laptop.sh(&site.file(3, 1, &kept)).ok();

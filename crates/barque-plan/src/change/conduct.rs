@@ -203,7 +203,7 @@ fn failure(change: &Change, state: &ClusterState, runners: &[Runner<'_>], nodes:
     let is_withdrawn = wanted.is_none_or(|wanted| *wanted == state.spec);
     match (&change.course, change.stage()) {
         (Course::Back(_), _) => None,
-        (Course::Halted(_), _) if wanted == Some(to) => None,
+        (Course::Halted(_), _) if wanted.is_some_and(|wanted| wanted.version != state.spec.version) => None,
         (course, _) if is_withdrawn || *course != Course::Forward => fail(None, "the settings were set back".into()),
         (_, Some(Stage::Fetch)) if let Some(reason) = settings::guest_objection(nodes.values(), to.version) => {
             fail(None, reason)

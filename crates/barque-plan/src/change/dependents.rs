@@ -19,7 +19,7 @@ pub struct Pod {
     /// CoreDNS or kube-proxy, which barque restarts unasked.
     pub is_ours: bool,
     pub is_ready: bool,
-    is_leaving: bool,
+    pub is_leaving: bool,
     has_token: bool,
     made: Timestamp,
 }

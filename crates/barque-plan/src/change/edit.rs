@@ -140,7 +140,8 @@ impl Edit {
             },
             Self::Fail { node, reason } => {
                 change.moved.retain(|moved| Some(moved) != node.as_ref());
-                let is_asked = state.changes.wanted.as_ref() != change.to.as_ref();
+                // Further settings that are merely queued do not ask for the old release.
+                let is_asked = state.changes.wanted.as_ref().is_none_or(|wanted| wanted.version == state.spec.version);
                 change.course = match &change.course {
                     Course::Halted(first) => Course::Back(first.clone()),
                     _ if is_asked || may_go_back_unasked(change, state) => Course::Back(reason.clone()),
@@ -154,5 +155,30 @@ impl Edit {
             Self::Deselect => change.moving.clear(),
         }
         false
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_late_failure_halts_an_upgrade_even_when_other_settings_are_queued() {
+        let (mut state, now) = (crate::samples::state(3), Timestamp::UNIX_EPOCH);
+        let mut wanted = state.spec.clone();
+        wanted.version.minor += 1;
+        state.changes.wanted = Some(wanted.clone());
+        state = Edit::Begin(Kind::Settings).apply(&state, now);
+        while state.changes.current.as_ref().unwrap().stage() != Some(Stage::Nodes) {
+            state = Edit::Advance.apply(&state, now);
+        }
+        let course = |state: &ClusterState| {
+            Edit::Fail { node: None, reason: "it broke".into() }.apply(state, now).changes.current.unwrap().course
+        };
+        wanted.api_server.cert_sans.insert("later.example".parse().unwrap());
+        state.changes.wanted = Some(wanted);
+        assert_eq!(course(&state), Course::Halted("it broke".into()));
+        state.changes.wanted = Some(state.spec.clone());
+        assert_eq!(course(&state), Course::Back("it broke".into()));
     }
 }

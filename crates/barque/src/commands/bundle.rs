@@ -23,7 +23,7 @@ use serde_json::json;
 use super::config;
 use crate::context::Context;
 use crate::ssh::Remote;
-use crate::{enrol, remembered, ui};
+use crate::{enrol, ui};
 
 #[derive(clap::Subcommand)]
 pub enum Command {
@@ -107,12 +107,7 @@ async fn create(context: &Context, args: CreateArgs) -> Result<()> {
         archives.push(path);
     }
     for archive in archives {
-        let name = archive
-            .file_name()
-            .unwrap_or_default()
-            .to_string_lossy()
-            .replace(|character: char| !character.is_ascii_alphanumeric() && !".-".contains(character), "_");
-        contents.push((format!("images/{}", name.trim_start_matches('.')), archive));
+        contents.push((bundle::image_path(&archive.file_name().unwrap_or_default().to_string_lossy()), archive));
     }
     let index = files::write_with(&target, 0o644, |file| bundle::write(file, version, arch.to_string(), &contents))?;
     let text = format!(
@@ -176,7 +171,7 @@ pub fn import(context: &Context, path: &Path) -> Result<Index> {
 /// To this host if it is a node, and to every host that `apply` set up from here.
 pub async fn spread(context: &Context, path: &Path) -> Result<()> {
     read_index(path)?;
-    let (is_node, cluster) = (context.own_node()?.is_some(), remembered::load(&context.layout)?);
+    let (is_node, cluster) = (!context.is_remote() && context.own_node()?.is_some(), context.remembered()?);
     if is_node {
         import(context, path)?;
     }

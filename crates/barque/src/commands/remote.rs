@@ -106,7 +106,12 @@ pub async fn run(context: &Context) -> Result<()> {
         Request::Install => {
             files::rename(STAGED.as_ref(), INSTALLED.as_ref())?;
             if systemd::unit_is_for(context.layout.root()) == Some(true) {
+                // The unit may name a copy that a package installed.
+                systemd::install_and_start(INSTALLED.as_ref(), context.layout.root()).await?;
                 tools::run("systemctl", &["restart", systemd::UNIT], "").await?;
+            } else if context.own_node()?.is_some() {
+                // `Resume` follows, and starts the new one.
+                control::stop_agent(&context.layout).await?;
             }
             json!({})
         }
@@ -139,7 +144,7 @@ async fn describe(
         let status = control::status(node.layout()).await.ok();
         let standing = Standing {
             role: record.role,
-            pins: barque_pki::inspect::pins(&settings.ca)?.iter().map(|(pin, _)| pin.to_string()).collect(),
+            pins: crate::remembered::pins(&settings.ca)?,
             cluster: settings.cluster_name,
             has_joined: !matches!(&node, Node::Master(records) if !records.copy.has_joined),
             is_healthy: status.is_some_and(|status| {

@@ -13,7 +13,7 @@ use serde_json::json;
 
 use crate::commands::node;
 use crate::context::Context;
-use crate::{enrol, ui};
+use crate::{enrol, remembered, ui};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -26,6 +26,9 @@ pub struct Args {
     /// For `apply --prune`, which knows the host only by an address
     #[arg(long, hide = true)]
     only_if_named: Option<barque_core::names::Name>,
+    /// And only if it trusts one of these CAs
+    #[arg(long, hide = true, requires = "only_if_named")]
+    only_if_pinned: Vec<String>,
 }
 
 /// Deletes these paths, and the data folder too if that leaves it empty.
@@ -46,8 +49,13 @@ pub async fn run(context: &Context, args: Args) -> Result<()> {
     let own =
         if context.up_layouts()?.is_empty() { Node::load(layout).unwrap_or_default() } else { context.own_node()? };
     let records = if let Some(Node::Master(records)) = &own { Some(records) } else { None };
-    if args.only_if_named.is_some_and(|name| own.as_ref().is_none_or(|node| node.record().host.name != name)) {
-        bail!("the host at that address is another one");
+    if let Some(name) = &args.only_if_named {
+        let node = own.as_ref().filter(|node| node.record().host.name == *name);
+        let pins = node.map(|node| remembered::pins(&node.settings()?.ca)).transpose()?.unwrap_or_default();
+        anyhow::ensure!(
+            args.only_if_pinned.iter().any(|pin| pins.contains(pin)),
+            "the host at that address is another one"
+        );
     }
     let has_unit = systemd::unit_is_for(layout.root()) == Some(true);
     let present: Vec<PathBuf> = layout.contents().into_iter().filter(|path| path.symlink_metadata().is_ok()).collect();

@@ -6,10 +6,13 @@ use anyhow::{Result, bail};
 use barque_agent::records::{self, Node, Records};
 use barque_core::Invalid;
 use barque_core::backup::Manifest;
+use barque_core::names::Endpoint;
 use barque_core::node::NodeRecord;
 use barque_core::state::ClusterState;
 use barque_host::facts;
+use barque_plan::preflight::Finding;
 use barque_plan::{epoch, node_settings, preflight};
+use futures_util::future::join_all;
 use jiff::Timestamp;
 
 use super::backup::{self, Source};
@@ -66,15 +69,20 @@ pub async fn run(context: &Context, args: Args) -> Result<()> {
     }
     let others: Vec<_> = state.former.iter().filter(|former| former.id != node.host.id).collect();
     if args.rehearsal {
-        (state.id, state.spec.backup.to, state.spec.endpoint) = (barque_pki::random::id(), None, None);
-        // With itself as the only former master, it tells nobody to stop.
-        state.former = vec![node.host.clone()];
+        epoch::set_apart(&mut state, barque_pki::random::id());
     } else if own.is_none()
         && records::connect(&identity, saved.spec.etcd.external.as_ref(), others.iter().copied()).await.is_ok()
     {
         bail!(
             "this cluster still runs, and a restore here would stop it. To try the backup out, pass --rehearsal. To go back in time, run this on one of its masters"
         );
+    } else if own.is_none() {
+        // If its CAs were rotated since the backup, it cannot be told from a stranger, or be stopped from here.
+        let apis: Vec<Endpoint> = others.iter().map(|former| former.api().into()).collect();
+        let answering =
+            join_all(apis.iter().map(|api| this_host::api_answers_at(Some(api)))).await.into_iter().flatten().next();
+        let finding = answering.map(|api| Finding::fatal("existing-cluster", format!("a Kubernetes API answers at {api}, where a master of this cluster was. If it is this cluster, stop it first or pass --rehearsal")));
+        this_host::enforce(finding.into_iter().collect(), &args.checks)?;
     }
     let loss = match args.rehearsal {
         true => {

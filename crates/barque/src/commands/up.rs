@@ -44,6 +44,13 @@ pub async fn run(context: &Context, args: Args) -> Result<()> {
             context.layout.root().display()
         )));
     }
+    if let Some(cluster) = crate::remembered::load(&context.layout)? {
+        bail!(Invalid(format!(
+            "commands on {} act on the cluster {}, which `apply` built. Choose another --data-dir",
+            context.layout.root().display(),
+            cluster.name
+        )));
+    }
     let load = |layout: &Layout| {
         Records::load(layout)?.with_context(|| {
             format!(

@@ -51,7 +51,7 @@ fn users_in(record: &Value) -> Result<Vec<User>, Invalid> {
     })
 }
 
-/// Returns once every running master has the result.
+/// Returns whether that changed anything.
 async fn edit(desk: &mut Desk<'_>, change: impl Fn(&mut Vec<User>) -> Result<()>) -> Result<bool> {
     let edited = desk.edit(|record, _| {
         let mut users = users_in(record)?;
@@ -67,12 +67,15 @@ async fn edit(desk: &mut Desk<'_>, change: impl Fn(&mut Vec<User>) -> Result<()>
         record["users"] = json!(users);
         Ok(())
     });
-    let (is_changed, _) = edited.await?;
+    Ok(edited.await?.0)
+}
+
+async fn await_masters(desk: &mut Desk<'_>) -> Result<()> {
     desk.await_rendered()
         .await?
         .iter()
         .for_each(|name| ui::say(&format!("{name} is away, and will catch up before it serves again.")));
-    Ok(is_changed)
+    Ok(())
 }
 
 pub async fn run(context: &Context, command: Command) -> Result<()> {
@@ -91,9 +94,13 @@ pub async fn run(context: &Context, command: Command) -> Result<()> {
                 }
                 Ok(())
             };
-            edit(&mut Desk::open(context).await?, add).await?;
+            let mut desk = Desk::open(context).await?;
+            edit(&mut desk, add).await?;
+            // At once: the user exists now, whatever becomes of the wait.
+
             ui::say("Only a hash is stored, so this token cannot be shown again:");
             context.print(&json!({"name": user.name, "groups": user.groups, "token": token}), token.expose());
+            await_masters(&mut desk).await?;
         }
         Command::Remove { names } => {
             let mut desk = Desk::open(context).await?;
@@ -106,6 +113,7 @@ pub async fn run(context: &Context, command: Command) -> Result<()> {
                 Ok(())
             };
             edit(&mut desk, remove).await?;
+            await_masters(&mut desk).await?;
             context.print(
                 &json!({"removed": names}),
                 &format!("Removed {}. API servers remember a token for up to 10 s more.", list(&names)),
@@ -170,6 +178,7 @@ async fn import(context: &Context, paths: &[PathBuf], dry_run: bool) -> Result<(
         Ok(())
     };
     let is_changed = edit(&mut desk, add).await?;
+    await_masters(&mut desk).await?;
     let text = format!(
         "Every master knows {names}. A password is now a bearer token: put it under `token:` in the kubeconfig."
     );

@@ -55,7 +55,9 @@ pub(super) async fn restart(conductor: &Conductor<'_>, change: &Change) -> Resul
             dependents::next_to_restart(&pods, change.paused_at.unwrap_or(change.since), change.restarts_pods),
         );
         replacing.retain(|owner, (before, since, _)| {
-            ready.get(owner.as_str()).unwrap_or(&0) < before && since.elapsed() < REPLACEMENT_PATIENCE
+            // One that is still stopping needs the old key too.
+            let is_stopping = pods.iter().any(|pod| pod.is_leaving && pod.owner.as_ref() == Some(owner));
+            (is_stopping || ready.get(owner.as_str()).unwrap_or(&0) < before) && since.elapsed() < REPLACEMENT_PATIENCE
         });
         let mut protected = None;
         for (owner, pod) in due {

@@ -3,6 +3,8 @@
 mod cluster;
 mod survey;
 
+use std::collections::BTreeSet;
+
 use anyhow::{Context as _, Result, bail};
 use barque_core::config::Config;
 use barque_core::inventory::Entry;
@@ -18,7 +20,7 @@ use crate::commands::remote::{Description, Parcel, Request};
 use crate::commands::{bundle, config};
 use crate::context::Context;
 use crate::ssh::{Remote, STAGED};
-use crate::ui;
+use crate::{remembered, ui};
 
 const AT_ONCE: usize = 16;
 
@@ -37,6 +39,15 @@ struct Host {
 impl Host {
     fn name(&self) -> Option<&Name> {
         self.description.as_ref().ok().map(|description| &description.seen.name).or(self.entry.name.as_ref())
+    }
+
+    /// Of the CAs that its node trusts; none if it is no node yet.
+    fn pins(&self) -> BTreeSet<String> {
+        self.description
+            .iter()
+            .flat_map(|description| &description.seen.node)
+            .flat_map(|node| node.pins.clone())
+            .collect()
     }
 
     /// The flags that `init` and `join` share.
@@ -75,12 +86,17 @@ async fn on_each(hosts: &mut [Host], is_due: impl Fn(&Host) -> bool, work: impl 
 
 pub(super) async fn apply(context: &Context, mut config: Config, args: &Args) -> Result<()> {
     let bundle = args.bundle.as_deref().map(|path| bundle::read_index(path).map(|index| (path, index))).transpose()?;
+    let own = context.own_node()?.map(|node| remembered::pins(&node.settings()?.ca)).transpose()?;
     let mut hosts = survey::all(&config).await?;
     let asked: Vec<_> = hosts
         .iter()
         .map(|host| (host.role, host.description.as_ref().ok().map(|description| description.seen.clone())))
         .collect();
-    let plan = match rollout::plan(&asked).and_then(|plan| check_name(&config, &hosts[plan.lead]).map(|()| plan)) {
+    let checked = async {
+        let plan = rollout::plan(&asked)?;
+        check_cluster(context, &config, &hosts[plan.lead], own.as_ref()).await.map(|()| plan)
+    };
+    let plan = match checked.await {
         Ok(plan) => plan,
         Err(reason) => {
             survey::leave_no_trace(&hosts).await;
@@ -102,14 +118,6 @@ pub(super) async fn apply(context: &Context, mut config: Config, args: &Args) ->
         (host.step, host.actions) =
             (step, actions.into_iter().filter_map(|(is_due, action)| is_due.then_some(action)).collect());
     }
-    let public: serde_json::Map<_, _> = hosts
-        .iter()
-        .filter(|host| host.role == Role::Master)
-        .filter_map(|host| Some((host.name()?.to_string(), json!(host.entry.public_address.as_ref()?))))
-        .collect();
-    let mut addresses = config.get("publicAddresses").cloned().unwrap_or_else(|| json!({}));
-    barque_core::merge(&mut addresses, &public.into());
-    config.set("publicAddresses", addresses);
     let is_new = hosts[plan.lead].step == Step::Found;
     let version = config::version(&config)?.or(bundle.as_ref().filter(|_| is_new).map(|(_, index)| index.kubernetes));
     version.into_iter().for_each(|version| config.set("version", json!(version)));
@@ -132,16 +140,39 @@ pub(super) async fn apply(context: &Context, mut config: Config, args: &Args) ->
     report(context, args, hosts, &changes)
 }
 
-fn check_name(config: &Config, lead: &Host) -> Result<(), Invalid> {
+/// Whether the lead's cluster is the one that is meant. `own` holds the pins of this machine's own node.
+async fn check_cluster(
+    context: &Context,
+    config: &Config,
+    lead: &Host,
+    own: Option<&BTreeSet<String>>,
+) -> Result<(), Invalid> {
+    if own.is_some_and(|own| own.is_disjoint(&lead.pins())) {
+        return Err(Invalid(
+            "this machine is a node of another cluster, which commands here act on. Choose another --data-dir".into(),
+        ));
+    }
     let running =
         lead.description.as_ref().ok().and_then(|description| description.seen.node.as_ref()).map(|node| &node.cluster);
-    match config.name.as_ref().zip(running).filter(|(wanted, running)| wanted != running) {
-        Some((wanted, running)) => Err(Invalid(format!(
+    if let Some((wanted, running)) = config.name.as_ref().zip(running).filter(|(wanted, running)| wanted != running) {
+        return Err(Invalid(format!(
             "the file is for the cluster {wanted}, and {} is a master of {running}",
             lead.remote.destination
-        ))),
-        None => Ok(()),
+        )));
     }
+    let name = config.name.as_ref().map_or("barque", Name::as_str);
+    let namesake = remembered::load(&context.layout)
+        .unwrap_or_default()
+        .filter(|known| running.is_none() && known.name.as_str() == name);
+    if let Some(known) = namesake
+        && let Some(server) = remembered::answering(&known, false).await
+    {
+        return Err(Invalid(format!(
+            "the cluster {name} still answers at {server}, and none of the listed masters is in it, so this would found a rival. \
+             To move it, list one of its masters too for one run. For a second cluster, give it another metadata.name"
+        )));
+    }
+    Ok(())
 }
 
 async fn prepare(host: &mut Host, args: &Args) -> Result<()> {

@@ -58,7 +58,7 @@ fn obstacle(cluster: &ClusterStatus, name: &Name) -> Option<String> {
         (_, Some(report)) if !others.is_empty() && (report.is_running(Component::ApiServer) || report.leads_etcd) => {
             unhealthy.or(Some(format!("{name} is handing its clients to the other masters")))
         }
-        _ => None,
+        _ => unhealthy,
     }
 }
 
@@ -105,7 +105,9 @@ async fn begin(desk: &mut Desk<'_>, name: &Name, is_master: bool, limit: Duratio
         ask(desk, name, true).await?;
         desk.watch(limit, async |_, _, cluster| Ok(obstacle(cluster, name))).await?;
     }
-    super::drain::drain(&desk.api, name, limit, Purpose::Maintenance).await
+    super::drain::drain(&desk.api, name, limit, Purpose::Maintenance).await?;
+    // Another master may have failed during the drain.
+    desk.watch(limit, async |_, _, cluster| Ok(obstacle(cluster, name).filter(|_| is_master))).await
 }
 
 async fn end(desk: &mut Desk<'_>, name: &Name, is_master: bool, limit: Duration) -> Result<()> {

@@ -1,16 +1,18 @@
 //! The steps that go through one master: founding, settings, joins and removals.
 
+use std::collections::BTreeMap;
+
 use anyhow::{Context as _, Result, bail};
 use barque_core::config::Config;
 use barque_core::inventory::Remembered;
-use barque_core::names::Name;
+use barque_core::names::{Endpoint, Name};
 use barque_core::node::Role;
 use barque_core::report::ClusterStatus;
 use barque_plan::nodes::items;
 use barque_plan::rollout::Step;
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde::Deserialize;
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use super::{Args, Host, on_each, run_on};
 use crate::context::Context;
@@ -65,6 +67,18 @@ fn unlisted<'a>(members: &'a [Member], hosts: &[Host]) -> Vec<&'a Member> {
     members.iter().filter(|member| !hosts.iter().any(|host| member.is(host))).collect()
 }
 
+/// The config with the listed masters' public addresses. Those in `held` stay, unless the file has a map of its own.
+fn with_public_addresses(config: &Config, hosts: &[Host], held: &BTreeMap<Name, Endpoint>) -> Config {
+    let masters = hosts.iter().filter(|host| host.role == Role::Master);
+    let listed =
+        masters.filter_map(|host| Some((host.name()?.to_string(), json!(host.entry.public_address.as_ref()?))));
+    let (mut config, mut addresses) =
+        (config.clone(), config.get("publicAddresses").cloned().unwrap_or_else(|| json!(held)));
+    barque_core::merge(&mut addresses, &listed.collect());
+    config.set("publicAddresses", addresses);
+    config
+}
+
 async fn apply_settings(context: &Context, config: &Config, lead: &Remote, flags: Vec<String>) -> Result<Vec<Value>> {
     let words = ["apply".to_owned(), "--file=-".to_owned()].into_iter().chain(flags);
     Ok(items(&run_on(context, lead, words, Some(config)).await?["differences"]).cloned().collect())
@@ -77,11 +91,10 @@ pub(super) async fn preview(
     lead: usize,
     changes: &mut Changes,
 ) -> Result<()> {
-    changes.differences = apply_settings(context, config, &hosts[lead].remote, vec!["--dry-run".into()]).await?;
-    changes.unlisted = unlisted(&status(context, &hosts[lead].remote).await?.1, hosts)
-        .iter()
-        .map(|member| member.name.clone())
-        .collect();
+    let (cluster, members) = status(context, &hosts[lead].remote).await?;
+    let config = with_public_addresses(config, hosts, &cluster.settings.public_addresses);
+    changes.differences = apply_settings(context, &config, &hosts[lead].remote, vec!["--dry-run".into()]).await?;
+    changes.unlisted = unlisted(&members, hosts).iter().map(|member| member.name.clone()).collect();
     Ok(())
 }
 
@@ -95,9 +108,11 @@ pub(super) async fn change(
 ) -> Result<()> {
     if hosts[lead].step == Step::Found {
         let words = ["init", "--config=-", "--no-tokens"].map(String::from).into_iter().chain(hosts[lead].flags());
-        run_on(context, &hosts[lead].remote, words, Some(config)).await?;
+        run_on(context, &hosts[lead].remote, words, Some(&with_public_addresses(config, hosts, &BTreeMap::new())))
+            .await?;
     }
-    let (_, members) = status(context, &hosts[lead].remote).await?;
+    let (cluster, members) = status(context, &hosts[lead].remote).await?;
+    let config = &with_public_addresses(config, hosts, &cluster.settings.public_addresses);
     let leaving = unlisted(&members, hosts);
     if args.prune && !leaving.is_empty() {
         if let Some(unknown) =
@@ -118,7 +133,7 @@ pub(super) async fn change(
     // The dead go first, since they would hold up everything else; the living only once their successors are there.
     let (living, dead): (Vec<&Member>, Vec<&Member>) =
         leaving.iter().filter(|_| args.prune).partition(|member| member.is_up);
-    prune(context, config, &hosts[lead].remote, &dead, changes).await?;
+    prune(context, config, &hosts[lead], &dead, changes).await?;
 
     let is_away = |member: &&Member| {
         !member.is_up
@@ -134,8 +149,9 @@ pub(super) async fn change(
     changes.differences = apply_settings(context, config, &hosts[lead].remote, flags).await?;
 
     join(context, hosts, lead).await?;
-    if hosts.iter().all(|host| host.failure.is_none() || host.role == Role::Worker) {
-        prune(context, config, &hosts[lead].remote, &living, changes).await?;
+    let is_old_worker = |host: &Host| host.role == Role::Worker && members.iter().any(|member| member.is(host));
+    if hosts.iter().all(|host| host.failure.is_none() || is_old_worker(host)) {
+        prune(context, config, &hosts[lead], &living, changes).await?;
     }
     changes.unlisted =
         leaving.iter().map(|member| member.name.clone()).filter(|name| !changes.pruned.contains(name)).collect();
@@ -186,25 +202,21 @@ async fn join(context: &Context, hosts: &mut [Host], lead: usize) -> Result<()> 
 async fn prune(
     context: &Context,
     config: &Config,
-    lead: &Remote,
+    lead: &Host,
     members: &[&Member],
     changes: &mut Changes,
 ) -> Result<()> {
-    let known = remembered::load(&context.layout).unwrap_or_default().map(|cluster| cluster.hosts).unwrap_or_default();
+    let known = remembered::hosts(&context.layout, &lead.pins());
     for member in members {
-        run_on(context, lead, ["node", "remove", "--yes", member.name.as_str()], None).await?;
+        run_on(context, &lead.remote, ["node", "remove", "--yes", member.name.as_str()], None).await?;
         changes.pruned.push(member.name.clone());
         let destination =
             known.iter().find(|(name, _)| *name == member.name).map_or(&member.address, |(_, destination)| destination);
         let remote = Remote::new(destination.clone(), &config.inventory.ssh);
         // The address may belong to another host by now.
-        let reset = run_on(
-            context,
-            &remote,
-            ["reset".into(), "--yes".into(), format!("--only-if-named={}", member.name)],
-            None,
-        )
-        .await;
+        let words = ["reset".into(), "--yes".into(), format!("--only-if-named={}", member.name)].into_iter();
+        let pins = lead.pins().into_iter().map(|pin| format!("--only-if-pinned={pin}"));
+        let reset = run_on(context, &remote, words.chain(pins), None).await;
         reset.err().inspect(|error| {
             ui::warn(&format!(
                 "{} is out of the cluster, but was not reset ({error}). Run `barque reset` on it",
@@ -223,11 +235,7 @@ async fn remember(context: &Context, config: &Config, hosts: &[Host], lead: usiz
             kubeconfig.pointer(pointer).and_then(Value::as_str).and_then(|text| BASE64_STANDARD.decode(text).ok());
         bytes.and_then(|bytes| String::from_utf8(bytes).ok()).context("its kubeconfig cannot be read")
     };
-    let earlier = remembered::load(&context.layout)
-        .unwrap_or_default()
-        .filter(|earlier| earlier.name == cluster.name)
-        .map(|earlier| earlier.hosts)
-        .unwrap_or_default();
+    let earlier = remembered::hosts(&context.layout, &hosts[lead].pins());
     let mut named: Vec<(Name, String)> =
         hosts.iter().filter_map(|host| Some((host.name()?.clone(), host.remote.destination.clone()))).collect();
     named.extend(earlier.into_iter().filter(|(name, _)| {

@@ -185,7 +185,8 @@ mod tests {
         let mut spec = crate::samples::state(1).spec;
         spec.network.pods = "fd00:1::/56,10.244.0.0/16".parse().unwrap();
         assert_eq!(first_pod_ranges(&spec).unwrap()["spec"]["podCIDRs"], json!(["fd00:1::/64", "10.244.0.0/24"]));
-        spec.controller_manager.extra_args = serde_json::from_value(json!({"node-cidr-mask-size-ipv4": "26"})).unwrap();
+        spec.controller_manager.extra_args =
+            serde_json::from_value(json!([{"name": "node-cidr-mask-size-ipv4", "value": "26"}])).unwrap();
         assert_eq!(first_pod_ranges(&spec), None);
     }
 }

@@ -34,8 +34,11 @@ pub fn of_master(
 ) -> Secret {
     let (spec, name) = (context.spec(component), &context.host.name);
     let arguments = commands::arguments(component, &Context { etcd: &EtcdStart::Resume, ..*context });
-    let read: Vec<&Secret> =
-        files.iter().filter(|file| file.read_at_start_by.contains(&component)).map(|file| &file.content).collect();
+    // A rotation restarts the API server again and again, and the scheduler's pause before it reconnects would
+    // grow to a minute. It restarts too, which costs a second, since it hands its lease over.
+    let readers = [component, if component == Component::Scheduler { Component::ApiServer } else { component }];
+    let is_read = |file: &&File| readers.iter().any(|reader| file.read_at_start_by.contains(reader));
+    let read: Vec<&Secret> = files.iter().filter(is_read).map(|file| &file.content).collect();
     let shared = &context.state.spec_for(Stage::ApiServers, Some(name)).files;
     let named: Vec<_> =
         spec.extra_args(component).iter().flat_map(|args| &args.0).map(|arg| shared.get(arg.file.as_ref()?)).collect();

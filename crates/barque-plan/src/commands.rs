@@ -52,8 +52,17 @@ pub fn arguments(component: Component, context: &Context<'_>) -> Vec<String> {
     if component == Component::ApiServer {
         // This flag adds up, and nothing else keeps one node from speaking for another.
         flags.set("enable-admission-plugins", "NodeRestriction");
+        if tracing_gate_only_harms(context.spec(component)) {
+            // This flag adds up too, and the operator's gates come later and win.
+            flags.list.insert(0, "--feature-gates=APIServerTracing=false".into());
+        }
     }
     flags.list
+}
+
+/// Before 1.34 the gate, even unused, displaces the etcd client's retries, so reads fail when etcd's leader changes.
+fn tracing_gate_only_harms(spec: &ClusterSpec) -> bool {
+    spec.version.series() < (1, 34) && !spec.api_server.extra_args.has("tracing-config-file")
 }
 
 pub(crate) struct Flags<'a> {
@@ -267,6 +276,22 @@ mod tests {
                 "--enable-admission-plugins=NodeRestriction"
             ]
         );
+    }
+
+    #[test]
+    fn the_tracing_gate_is_off_only_where_it_can_be_and_is_not_used() {
+        let gates = |minor: u16, name: &str| {
+            let (layout, mut state, host) = (Layout::new("/d"), samples::state(1), samples::host(1));
+            state.spec.version.minor = minor;
+            state.spec.api_server.extra_args.0 =
+                vec![barque_core::extra_args::Arg { name: name.into(), value: "A=true".into(), file: None }];
+            let context = Context { layout: &layout, state: &state, host: &host, etcd: &EtcdStart::Resume };
+            let line = arguments(Component::ApiServer, &context);
+            line.iter().filter_map(|flag| flag.strip_prefix("--feature-gates=")).collect::<Vec<_>>().join(",")
+        };
+        assert_eq!(gates(33, "feature-gates"), "APIServerTracing=false,A=true");
+        assert_eq!(gates(33, "tracing-config-file"), "");
+        assert_eq!(gates(34, "feature-gates"), "A=true");
     }
 
     #[test]

@@ -1,5 +1,6 @@
 //! Planned work on three masters and a worker, under a steady client and pods that use their tokens.
 
+mod handovers;
 mod keys;
 mod settings;
 mod upgrades;
@@ -23,7 +24,7 @@ struct Cluster<'a> {
 
 #[test]
 fn planned_work_is_seamless() {
-    run(&["users", "renew", "rollback", "ca", "maintenance", "binary"]);
+    run(&["handovers", "users", "renew", "rollback", "ca", "maintenance", "binary"]);
 }
 
 #[test]
@@ -43,6 +44,7 @@ fn run(chosen: &[&str]) {
         &Cluster { masters: [m1, m2, m3], w1 },
         chosen,
         &[
+            ("handovers", handovers::fail_no_read),
             ("users", users::come_and_go),
             ("renew", keys::leaves_are_renewed),
             ("apply", settings::are_applied),
@@ -51,6 +53,7 @@ fn run(chosen: &[&str]) {
             ("encryption", keys::the_encryption_key_is_rotated),
             ("ca", keys::the_cas_are_rotated),
             ("upgrade", upgrades::go_up),
+            ("upgraded-handovers", handovers::fail_no_read),
             ("downgrade", upgrades::go_down),
             ("maintenance", upgrades::maintenance_takes_the_turn),
             ("binary", upgrades::a_new_barque_restarts_nothing),

@@ -72,10 +72,12 @@ pub(super) fn measure(readings: &mut Readings) {
                 m1.sh("barque kubectl get nodes -o json | jq -e 'all(.items[]; .spec.podCIDR)'").result()
             });
         }
-        m1.write("/tmp/audit.log", "");
+        let lists = || m1.read("/tmp/audit.log").lines().count();
+        let before = lists();
+        assert!(before > 0, "the audit log misses barque's lists");
         let (memory, percent) = idle(m1);
         readings.note("Growth: idle memory (MiB)", &by, memory);
         readings.note("Growth: idle processor (% of a core)", &by, percent);
-        readings.note("Growth: lists by the idle agent in 20 s", by, m1.read("/tmp/audit.log").lines().count() as f64);
+        readings.note("Growth: lists by the idle agent in 20 s", by, (lists() - before) as f64);
     }
 }

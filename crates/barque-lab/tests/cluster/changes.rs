@@ -24,7 +24,7 @@ struct Cluster<'a> {
 
 #[test]
 fn planned_work_is_seamless() {
-    run(&["handovers", "users", "renew", "rollback", "ca", "maintenance", "binary"]);
+    run(&["users", "renew", "rollback", "ca", "maintenance", "binary", "handovers"]);
 }
 
 #[test]
@@ -44,7 +44,6 @@ fn run(chosen: &[&str]) {
         &Cluster { masters: [m1, m2, m3], w1 },
         chosen,
         &[
-            ("handovers", handovers::fail_no_read),
             ("users", users::come_and_go),
             ("renew", keys::leaves_are_renewed),
             ("apply", settings::are_applied),
@@ -57,6 +56,7 @@ fn run(chosen: &[&str]) {
             ("downgrade", upgrades::go_down),
             ("maintenance", upgrades::maintenance_takes_the_turn),
             ("binary", upgrades::a_new_barque_restarts_nothing),
+            ("handovers", handovers::fail_no_read),
         ],
     );
 }

@@ -20,7 +20,7 @@ fn barque_joins_and_diagnoses_a_kubeadm_cluster() {
     doctor::few_rights_give_a_partial_report(laptop);
     doctor::strangers_behind_the_address_are_found(laptop, masters, balancer, w1);
     a_worker_joins(laptop, w1);
-    doctor::planted_faults_are_blamed_and_mended(laptop, masters);
+    doctor::planted_faults_are_blamed_and_mended(&(laptop, masters));
 }
 
 fn a_worker_joins(laptop: &Host, w1: &Host) {

@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::ensure;
 use barque_lab::kubeadm::{ENCRYPTION, encryption};
-use barque_lab::{Host, haproxy, step, until};
+use barque_lab::{Host, haproxy, run_parts, step, until};
 use serde_json::Value;
 
 use crate::support::*;
@@ -126,74 +126,98 @@ fn follow(report: &Value, masters: [&Host; 3]) {
 }
 
 fn through_the_balancer_alone(laptop: &Host, expected: &[&str]) {
+    // A kubelet whose API server was away for a minute is not Ready, and doctor does not ask after those.
+    until("every node is Ready", || laptop.sh("kubectl wait nodes --all --for condition=Ready --timeout 0").result());
     laptop.sh("ip route add blackhole 10.77.0.0/29").ok();
     let report = await_faults(laptop, "", expected);
     assert_eq!(report["serversSeen"], 3);
-    assert_eq!(report["checks"]["kubelet-anonymous"]["outcome"], "passed");
+    assert_eq!(report["checks"]["kubelet-anonymous"]["outcome"], "passed", "{}", report["checks"]);
     laptop.sh("ip route delete blackhole 10.77.0.0/29").ok();
 }
 
-pub fn planted_faults_are_blamed_and_mended(laptop: &Host, masters @ [m1, m2, m3]: [&Host; 3]) {
+/// The operator's machine, and the masters.
+type Site<'a> = (&'a Host<'a>, [&'a Host<'a>; 3]);
+
+pub fn planted_faults_are_blamed_and_mended(site: &Site) {
+    run_parts(
+        site,
+        &[],
+        &[
+            ("sa-key", another_service_account_key),
+            ("name", a_certificate_without_the_address),
+            ("expiry", an_expired_certificate),
+            ("kubelet", an_anonymous_kubelet),
+            ("encryption", another_encryption_key),
+            ("down", an_api_server_that_is_down),
+            ("blackhole", a_blackholed_master_costs_one_deadline),
+        ],
+    );
+}
+
+fn another_service_account_key(&(laptop, masters @ [m1, m2, _]): &Site) {
     m2.sh("mkdir -p /root/.ssh; cd /root/.ssh; rm -f id_*; ssh-keygen -q -t ed25519 -N '' -f id_ed25519; echo StrictHostKeyChecking=accept-new >config").ok();
     m1.write("/root/.ssh/authorized_keys", m2.read("/root/.ssh/id_ed25519.pub"));
     m1.sh("mkdir -p /etc/dropbear; chmod -R go= /root/.ssh; dropbear -R -s").ok();
+    m2.sh(&format!("cd {PKI}; {STRAY_KEY}; pkill -KILL -x kube-apiserver")).ok();
+    let report = await_faults(laptop, "", &["service-account-keys m2"]);
+    assert!(findings(&report, "fault")[0]["breaks"].as_str().unwrap().starts_with("4 of 9"));
+    eprintln!("{}", laptop.sh("barque doctor").stdout.split("warning").next().unwrap());
+    through_the_balancer_alone(laptop, &["service-account-keys m2"]);
+    follow(&report, masters);
+    await_faults(laptop, "", &[]);
+    assert_eq!(cross_check(laptop, &laptop.read("/root/.kube/config"), &masters), (9, 9));
+}
 
-    step("another sa.key", || {
-        m2.sh(&format!("cd {PKI}; {STRAY_KEY}; pkill -KILL -x kube-apiserver")).ok();
-        let report = await_faults(laptop, "", &["service-account-keys m2"]);
-        assert!(findings(&report, "fault")[0]["breaks"].as_str().unwrap().starts_with("4 of 9"));
-        eprintln!("{}", laptop.sh("barque doctor").stdout.split("warning").next().unwrap());
-        through_the_balancer_alone(laptop, &["service-account-keys m2"]);
-        follow(&report, masters);
-        await_faults(laptop, "", &[]);
-        assert_eq!(cross_check(laptop, &laptop.read("/root/.kube/config"), &masters), (9, 9));
-    });
-    step("a certificate without the address in use", || {
-        let successes = || (0..12).filter(|_| laptop.sh("kubectl get --raw /api").code == Some(0)).count();
-        m3.sh(&format!("mkdir {PKI}/new; cd {PKI}; cp ca.* new; kubeadm init phase certs apiserver --cert-dir $PWD/new --kubernetes-version v1.34.3; mv new/apiserver.* .")).ok();
-        let report = await_faults(laptop, "", &["name-missing m3"]);
-        assert!(findings(&report, "fault")[0]["breaks"].as_str().unwrap().starts_with("1 of 3 connections"));
-        assert!(successes() < 12);
-        through_the_balancer_alone(laptop, &["name-missing m3"]);
-        follow(&report, masters);
-        await_faults(laptop, "", &[]);
-        assert_eq!(successes(), 12);
-    });
-    step("an expired certificate", || {
-        m3.sh(&format!("cd {PKI}; openssl x509 -in apiserver.crt -x509toreq -key apiserver.key -copy_extensions copyall -ext subjectAltName |
-            faketime -f -30d openssl x509 -req -copy_extensions copyall -CA ca.crt -CAkey ca.key -days 1 -out old; mv old apiserver.crt")).ok();
-        let report = await_faults(laptop, "", &["certificate-expiry m3"]);
-        follow(&report, masters);
-        await_faults(laptop, "", &[]);
-    });
-    step("an anonymous kubelet", || {
-        let config = "/var/lib/kubelet/config.yaml";
-        m2.sh(&format!("sed -i.old '/anonymous:/ {{n; s/false/true/}}; s/mode: Webhook/mode: AlwaysAllow/' {config}; systemctl restart kubelet")).ok();
-        await_faults(laptop, "", &["kubelet-anonymous m2"]);
-        m2.sh(&format!("mv {config}.old {config}; systemctl restart kubelet")).ok();
-    });
-    step("another encryption key", || {
-        m1.write(ENCRYPTION, encryption("B"));
-        m1.sh("pkill -KILL -x kube-apiserver").ok();
-        let report = await_faults(laptop, "", &["secret-undecryptable m1", "not-ready m1"]);
-        assert!(
-            findings(&report, "warning")
-                .iter()
-                .any(|finding| finding["id"] == "encryption-differs" && finding["nodes"][0] == "m1")
-        );
-        m1.write(ENCRYPTION, encryption("A"));
-        m1.sh("pkill -KILL -x kube-apiserver").ok();
-        await_faults(laptop, "", &[]);
-    });
-    step("an API server that is down", || {
-        m3.sh("mv /etc/kubernetes/manifests/kube-apiserver.yaml /root/; pkill -KILL -x kube-apiserver").ok();
-        await_faults(laptop, "", &["api-server-down m3"]);
-    });
-    step("a blackholed master costs one deadline of 3 s, not one for each check", || {
-        m3.set_cut_off(true);
-        await_faults(laptop, "", &["api-server-down m3"]);
-        let began = Instant::now();
-        laptop.sh("barque doctor").fails(1, &["api-server-down"]);
-        assert!(began.elapsed() < Duration::from_secs(9), "{:?}", began.elapsed());
-    });
+fn a_certificate_without_the_address(&(laptop, masters @ [.., m3]): &Site) {
+    let successes = || (0..12).filter(|_| laptop.sh("kubectl get --raw /api").code == Some(0)).count();
+    m3.sh(&format!("mkdir {PKI}/new; cd {PKI}; cp ca.* new; kubeadm init phase certs apiserver --cert-dir $PWD/new --kubernetes-version v1.34.3; mv new/apiserver.* .")).ok();
+    let report = await_faults(laptop, "", &["name-missing m3"]);
+    assert!(findings(&report, "fault")[0]["breaks"].as_str().unwrap().starts_with("1 of 3 connections"));
+    assert!(successes() < 12);
+    through_the_balancer_alone(laptop, &["name-missing m3"]);
+    follow(&report, masters);
+    await_faults(laptop, "", &[]);
+    assert_eq!(successes(), 12);
+}
+
+fn an_expired_certificate(&(laptop, masters @ [.., m3]): &Site) {
+    m3.sh(&format!("cd {PKI}; openssl x509 -in apiserver.crt -x509toreq -key apiserver.key -copy_extensions copyall -ext subjectAltName,extendedKeyUsage |
+        faketime -f -30d openssl x509 -req -copy_extensions copyall -CA ca.crt -CAkey ca.key -days 1 -out old; mv old apiserver.crt")).ok();
+    let report = await_faults(laptop, "", &["certificate-expiry m3"]);
+    follow(&report, masters);
+    await_faults(laptop, "", &[]);
+}
+
+fn an_anonymous_kubelet(&(laptop, [_, m2, _]): &Site) {
+    let config = "/var/lib/kubelet/config.yaml";
+    m2.sh(&format!("sed -i.old '/anonymous:/ {{n; s/false/true/}}; s/mode: Webhook/mode: AlwaysAllow/' {config}; systemctl restart kubelet")).ok();
+    await_faults(laptop, "", &["kubelet-anonymous m2"]);
+    m2.sh(&format!("mv {config}.old {config}; systemctl restart kubelet")).ok();
+}
+
+fn another_encryption_key(&(laptop, [m1, ..]): &Site) {
+    m1.write(ENCRYPTION, encryption("B"));
+    m1.sh("pkill -KILL -x kube-apiserver").ok();
+    let report = await_faults(laptop, "", &["secret-undecryptable m1", "not-ready m1"]);
+    assert!(
+        findings(&report, "warning")
+            .iter()
+            .any(|finding| finding["id"] == "encryption-differs" && finding["nodes"][0] == "m1")
+    );
+    m1.write(ENCRYPTION, encryption("A"));
+    m1.sh("pkill -KILL -x kube-apiserver").ok();
+    await_faults(laptop, "", &[]);
+}
+
+fn an_api_server_that_is_down(&(laptop, [.., m3]): &Site) {
+    m3.sh("mv /etc/kubernetes/manifests/kube-apiserver.yaml /root/; pkill -KILL -x kube-apiserver").ok();
+    await_faults(laptop, "", &["api-server-down m3"]);
+}
+
+fn a_blackholed_master_costs_one_deadline(&(laptop, [.., m3]): &Site) {
+    m3.set_cut_off(true);
+    await_faults(laptop, "", &["api-server-down m3"]);
+    let began = Instant::now();
+    laptop.sh("barque doctor").fails(1, &["api-server-down"]);
+    assert!(began.elapsed() < Duration::from_secs(9), "{:?}", began.elapsed());
 }

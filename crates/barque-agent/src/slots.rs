@@ -17,30 +17,36 @@ use crate::health::Health;
 use crate::programs::Outcomes;
 use crate::supervisor::Slot;
 
-/// How soon a changed file is noticed.
 pub(crate) const TICK: Duration = Duration::from_secs(1);
+/// How soon a changed file is noticed on an idle node, where these passes are most of the agent's work.
+const IDLE_TICK: Duration = Duration::from_millis(2500);
+const TICKS_UNTIL_IDLE: u32 = 7;
 
 pub(crate) struct Slots<'a> {
     base: &'a Base,
     slots: Vec<Slot>,
     health: Receiver<BTreeMap<Component, Health>>,
     programs: Receiver<Outcomes>,
+    /// How many times in a row only the clock ended the wait.
+    quiet_ticks: u32,
 }
 
 impl<'a> Slots<'a> {
     pub fn new(base: &'a Base, components: impl IntoIterator<Item = Component>) -> Self {
         let slots = components.into_iter().map(|component| Slot::new(component, &base.layout)).collect();
-        Self { base, slots, health: base.health.subscribe(), programs: base.programs.subscribe() }
+        Self { base, slots, health: base.health.subscribe(), programs: base.programs.subscribe(), quiet_ticks: 0 }
     }
 
     /// Returns when there may be something to do.
     pub async fn changed(&mut self) {
-        let next = self.slots.iter().filter_map(Slot::next_event).fold(Instant::now() + TICK, Instant::min);
+        let quiet_ticks = std::mem::take(&mut self.quiet_ticks);
+        let tick = if quiet_ticks < TICKS_UNTIL_IDLE { TICK } else { IDLE_TICK };
+        let next = self.slots.iter().filter_map(Slot::next_event).fold(Instant::now() + tick, Instant::min);
         tokio::select! {
             _ = self.health.changed() => {}
             _ = self.programs.changed() => {}
             _ = futures_util::future::select_all(self.slots.iter().map(|slot| Box::pin(slot.exited()))) => {}
-            () = tokio::time::sleep_until(next.into()) => {}
+            () = tokio::time::sleep_until(next.into()) => self.quiet_ticks = quiet_ticks.saturating_add(1),
         }
     }
 

@@ -118,7 +118,7 @@ pub fn prepare_masters(masters: &[&Host<'_>], balancer: &Host<'_>) -> [String; 2
 pub fn await_masters(masters: &[&Host<'_>]) {
     until("every master is Ready and serves", || {
         let kubectl = "kubectl --kubeconfig /etc/kubernetes/admin.conf";
-        let ready = masters[0].sh(&format!("{kubectl} get nodes | grep -c ' Ready'")).result()?;
+        let ready = masters[0].sh(&format!("{kubectl} get nodes | grep -c ' Ready *control-plane'")).result()?;
         ensure!(ready == masters.len().to_string(), "{ready} are Ready");
         masters.iter().try_for_each(|master| {
             master

@@ -106,6 +106,8 @@ pub fn balancer(layout: &Layout, host: &Host) -> Vec<String> {
         format!("--listen={}", loopback(host.ports.balancer)),
         format!("--backends={}", layout.backends().display()),
         format!("--health={}", layout.balancer_health().display()),
+        // It has no HOME to find the default by.
+        format!("--data-dir={}", layout.root().display()),
     ]
 }
 

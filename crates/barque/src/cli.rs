@@ -5,6 +5,7 @@ use std::ffi::OsString;
 use anyhow::Result;
 use barque_core::config::Config;
 use barque_core::sources::Sources;
+use clap::error::{ContextKind, ErrorKind};
 use clap::{Parser, Subcommand};
 use futures_util::future::LocalBoxFuture;
 
@@ -123,7 +124,18 @@ fn with_kubectl_separator(mut words: Vec<OsString>) -> Vec<OsString> {
 }
 
 pub fn parse() -> Cli {
-    Cli::parse_from(with_kubectl_separator(std::env::args_os().collect()))
+    let words = with_kubectl_separator(std::env::args_os().collect());
+    // clap takes a variable such as BARQUE_DATA_DIR for a typed flag, which spoils both of these answers.
+    Cli::try_parse_from(&words).unwrap_or_else(|mut error| {
+        if error.kind() == ErrorKind::MissingSubcommand
+            && let Err(help) = Cli::try_parse_from(words.iter().cloned().chain(["-h".into()]))
+        {
+            let _ = help.print();
+            std::process::exit(2);
+        }
+        error.remove(ContextKind::Usage);
+        error.exit()
+    })
 }
 
 /// The error does not repeat the words, which may be secret.

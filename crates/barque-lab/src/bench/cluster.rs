@@ -11,6 +11,8 @@ const WORKER: &str = "Worker `join` to Ready (s)";
 const ADMIN: &str = "/etc/kubernetes/super-admin.conf";
 /// Longer than a kubelet takes to give up on a silent connection.
 const SILENCE: Duration = Duration::from_secs(60);
+/// The agent looks more closely for a few seconds after any change.
+const SETTLING: Duration = Duration::from_secs(8);
 const IDLE: Duration = Duration::from_secs(20);
 
 /// As kubeadm's manual has it: each static pod is moved away and back, with 20 s for the kubelet to notice.
@@ -124,6 +126,7 @@ pub(super) fn usage(host: &Host<'_>, pattern: &str) -> (f64, f64) {
 
 /// Resident MiB, and percent of one core.
 pub(super) fn idle(host: &Host<'_>) -> (f64, f64) {
+    std::thread::sleep(SETTLING);
     let (_, before) = usage(host, "barque (agent|proxy)");
     std::thread::sleep(IDLE);
     let (memory, after) = usage(host, "barque (agent|proxy)");

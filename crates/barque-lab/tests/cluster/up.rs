@@ -14,7 +14,7 @@ for program in kube-apiserver kube-controller-manager kube-scheduler kubectl; do
 done
 cd $etcd; cp -L /opt/kit/bin/{etcd,etcdutl} $name/; tar -c $name | gzip -1 >$name.tar.gz; sha256sum $name.tar.gz >SHA256SUMS
 busybox httpd -p 127.0.0.1:8080 -h /srv/mirror
-install -d -o nobody /home/user /home/user/.kube; echo theirs >/home/user/.kube/config
+install -d -o 4242 /home/user /home/user/.kube; echo theirs >/home/user/.kube/config
 ";
 
 #[test]
@@ -24,7 +24,7 @@ fn up_fetches_starts_resumes_and_runs_side_by_side() {
     host.sh(MIRROR).ok();
     let as_user = |sources: &str, script: &str| -> Outcome {
         host.write("/tmp/script", script);
-        host.sh(&format!("setpriv --reuid nobody --regid nogroup --clear-groups env -i HOME=/home/user PATH=/usr/bin:/bin BARQUE_SOURCES={sources} bash -eu /tmp/script"))
+        host.sh(&format!("setpriv --reuid 4242 --regid 4242 --clear-groups env -i HOME=/home/user PATH=/usr/bin:/bin BARQUE_SOURCES={sources} bash -eu /tmp/script"))
     };
     let run = |script: &str| as_user("none", script);
     let (barque, other) = ("/usr/local/bin/barque", "/usr/local/bin/barque --data-dir '/home/user/it'\\''s $other'");
@@ -49,7 +49,7 @@ fn up_fetches_starts_resumes_and_runs_side_by_side() {
         assert!(run(status).ok().contains("healthy, and can lose 1 of its 3 masters"));
         run(&format!("{export}; /opt/kit/bin/kubectl get namespace demo")).ok();
         run(down).ok();
-        host.sh("not pgrep -u nobody -r R,S,D").ok();
+        host.sh("not pgrep -u 4242 -r R,S,D").ok();
         run(status).fails(1, &["not running", " up`"]);
     });
 
@@ -72,7 +72,7 @@ fn up_fetches_starts_resumes_and_runs_side_by_side() {
 
     step("down --purge leaves only the cache, and the user's own kubeconfig", || {
         run(&format!("{barque} down --purge")).ok();
-        host.sh("not pgrep -u nobody -r R,S,D").ok();
+        host.sh("not pgrep -u 4242 -r R,S,D").ok();
         host.sh("[ ! -e /home/user/.local/share/barque ]; [ ! -e /home/user/it* ]").ok();
         assert_eq!(host.read("/home/user/.kube/config"), "theirs\n");
     });

@@ -15,7 +15,7 @@ use crate::ui;
 #[derive(clap::Args)]
 pub struct Args {
     /// agent, proxy, etcd, kube-apiserver, kube-controller-manager, kube-scheduler, containerd, kubelet or kube-proxy
-    #[arg(value_parser = log_name)]
+    #[arg(value_parser = log_name, default_value = "agent")]
     component: &'static str,
     /// After `up`, whose log to print [default: m1]
     #[arg(long, value_name = "NAME")]

@@ -198,9 +198,16 @@ pub async fn check_for_existing_cluster(host: &Host, endpoint: Option<&Endpoint>
 
 pub async fn api_answers_at(endpoint: Option<&Endpoint>) -> Option<&Endpoint> {
     let (endpoint, tls) = (endpoint?, Tls::unverified());
-    let answers = async |_| matches!(timeout(Duration::from_secs(2), https::Connection::open(endpoint, &tls)).await, Ok(Ok(found)) if found.certificate.names.contains(&San::Dns("kubernetes".into())));
+    let is_api = async || {
+        let dial = tokio::net::TcpStream::connect((endpoint.host.to_string(), endpoint.port));
+        let tcp = timeout(Duration::from_secs(2), dial).await.ok()?.ok()?;
+        // Something is there, and a busy cluster must not be taken for none.
+        let handshake = https::Connection::over(tcp, endpoint.to_string(), &tls);
+        let found = timeout(Duration::from_secs(8), handshake).await.ok()?.ok()?;
+        Some(found.certificate.names.contains(&San::Dns("kubernetes".into())))
+    };
     // Several at once, since a balancer may send some to the master that was wiped.
-    futures_util::future::join_all((0..5).map(answers)).await.contains(&true).then_some(endpoint)
+    futures_util::future::join_all((0..5).map(|_| is_api())).await.contains(&Some(true)).then_some(endpoint)
 }
 
 /// etcd redials a lost peer ten times a second.

@@ -11,11 +11,15 @@ fn four_masters_join_at_once_through_a_balancer_that_cannot_hairpin() {
     let (masters, balancer) = (hosts.each_ref(), &lab.host("balancer", 100));
     // Whatever a master sends is passed only to the others.
     let server = |master: &&Host| {
-        format!(" server {} {} check check-ssl verify none inter 200 rise 1 fall 1\n", master.name, api_of(master))
+        format!(
+            " server {} {} check check-ssl verify none inter 3s downinter 500 rise 1 fall 3\n",
+            master.name,
+            api_of(master)
+        )
     };
     let backend = |name: &str| {
         format!(
-            "backend {name}\n option httpchk GET /readyz\n{}",
+            "backend {name}\n option httpchk GET /readyz\n timeout check 5s\n{}",
             masters.iter().filter(|master| master.name != name).map(server).collect::<String>()
         )
     };

@@ -73,6 +73,11 @@ ip address add fd77::254/64 dev lan0 nodad",
         Self { hub, _share: share }
     }
 
+    /// Makes this range the hub's own, where nothing listens.
+    pub(crate) fn refuse(&self, range: &str) {
+        self.hub.shell(&format!("ip route add local {range} dev lo"));
+    }
+
     /// A running host at 10.77.0.`number`.
     pub fn host(&self, name: &str, number: u8) -> Host<'_> {
         self.host_with(name, number, Init::Bare)

@@ -11,9 +11,10 @@ const WORKER: &str = "Worker `join` to Ready (s)";
 const ADMIN: &str = "/etc/kubernetes/super-admin.conf";
 /// Longer than a kubelet takes to give up on a silent connection.
 const SILENCE: Duration = Duration::from_secs(60);
-/// The agent looks more closely for a few seconds after any change.
+/// For the programs that have just started to finish doing so.
 const SETTLING: Duration = Duration::from_secs(8);
-const IDLE: Duration = Duration::from_secs(20);
+/// As long as the agent's slowest check of the host takes to come round.
+const IDLE: Duration = Duration::from_secs(30);
 
 /// As kubeadm's manual has it: each static pod is moved away and back, with 20 s for the kubelet to notice.
 const KUBEADM_RENEWAL: &str = "kubeadm certs renew all; cd /etc/kubernetes; mkdir away; mv manifests/* away/; sleep 20; mv away/* manifests/; sleep 20";
@@ -38,6 +39,8 @@ fn await_masters(masters: [&Host<'_>; 3], kubeconfig: &str) {
 }
 
 fn join_worker(worker: &Host<'_>, command: &str, admin: &Client) -> f64 {
+    // The masters' controllers are still starting, and would take the worker's cores.
+    std::thread::sleep(SETTLING);
     let mut running = None;
     let taken = seconds(|| {
         running = Some(worker.start(command));
@@ -112,6 +115,7 @@ fn lose_a_follower(
 }
 
 /// Resident MiB, and seconds of processor time so far, of the processes whose command starts like this.
+/// The time includes their children that have ended, such as `ip` and `nft`.
 pub(super) fn usage(host: &Host<'_>, pattern: &str) -> (f64, f64) {
     let sum = |field: &str| {
         host.sh(&format!(
@@ -121,16 +125,19 @@ pub(super) fn usage(host: &Host<'_>, pattern: &str) -> (f64, f64) {
         .parse::<f64>()
         .unwrap()
     };
-    (sum("awk '/^VmRSS/ {print $2 / 1024}' /proc/$pid/status"), sum("awk '{print ($14 + $15) / 100}' /proc/$pid/stat"))
+    (
+        sum("awk '/^VmRSS/ {print $2 / 1024}' /proc/$pid/status"),
+        sum("awk '{print ($14 + $15 + $16 + $17) / 100}' /proc/$pid/stat"),
+    )
 }
 
-/// Resident MiB, and percent of one core.
-pub(super) fn idle(host: &Host<'_>) -> (f64, f64) {
+/// Resident MiB, percent of one core, and by how much `counter` rose meanwhile.
+pub(super) fn idle(host: &Host<'_>, counter: impl Fn() -> usize) -> (f64, f64, usize) {
     std::thread::sleep(SETTLING);
-    let (_, before) = usage(host, "barque (agent|proxy)");
+    let ((_, before), counted) = (usage(host, "barque (agent|proxy)"), counter());
     std::thread::sleep(IDLE);
     let (memory, after) = usage(host, "barque (agent|proxy)");
-    (memory, (after - before) / IDLE.as_secs_f64() * 100.0)
+    (memory, (after - before) / IDLE.as_secs_f64() * 100.0, counter() - counted)
 }
 
 pub(super) fn of_barque(readings: &mut Readings) {
@@ -138,7 +145,7 @@ pub(super) fn of_barque(readings: &mut Readings) {
     let [m1, m2, m3, w1] =
         &[("m1", 1), ("m2", 2), ("m3", 3), ("w1", 11)].map(|(name, number)| ready_host(&lab, name, number));
     let masters = [m1, m2, m3];
-    // With the token and key chosen beforehand, the others can join as soon as there is a cluster to find.
+    // With the token and key chosen beforehand, the others can join as soon as the first is Ready.
     let secrets = format!("--token {} --certificate-key {}", kubeadm::TOKEN, "ab".repeat(32));
     let join = format!(
         "env -u BARQUE_IMAGES_DIR barque join 10.77.0.1 {secrets} --control-plane --discovery-token-unsafe-skip-ca-verification"
@@ -157,7 +164,7 @@ pub(super) fn of_barque(readings: &mut Readings) {
 
     let through = Client::new(w1, &m1.read(OWN_KUBECONFIG), "127.0.0.1:6445");
     renew(readings, "barque", &through, || drop(m1.sh("barque certs renew").ok()));
-    let (memory, percent) = idle(m2);
+    let (memory, percent, _) = idle(m2, || 0);
     readings.note("An idle master: memory (MiB)", "barque", memory);
     readings.note("An idle master: memory (MiB)", "its API server", usage(m2, "kube-apiserver ").0);
     readings.note("An idle master: processor (% of a core)", "barque", percent);

@@ -5,11 +5,26 @@ use serde_json::{Value, json};
 use super::cluster::idle;
 use super::start::{OWN_KUBECONFIG, client};
 use super::{Readings, seconds};
-use crate::{Client, Lab};
+use crate::kubeadm::LAB_KUBELET;
+use crate::{Client, Host, Lab, until};
 
 const AT_ONCE: usize = 8;
-/// barque's own connections are the only ones that speak as this user.
-const AUDIT: &str = "# Lists\n{apiVersion: audit.k8s.io/v1, kind: Policy, omitStages: [RequestReceived], rules: [{level: Metadata, users: [kubernetes-super-admin], verbs: [list]}]}";
+const AUDIT: &str = "apiVersion: audit.k8s.io/v1
+kind: Policy
+omitStages: [RequestReceived]
+rules: [{level: Metadata, verbs: [list]}]
+";
+/// The nodes are only objects, so nothing must find them dead.
+const CONFIG: &str = "apiVersion: barque.dev/v1
+kind: Cluster
+spec:
+  network: {pods: 10.128.0.0/12}
+  files: {audit: audit.yaml}
+  controllerManager: {extraArgs: {node-monitor-grace-period: 10h}}
+  apiServer: {extraArgs: {audit-policy-file: {file: audit}, audit-log-path: /tmp/audit.log}}
+";
+/// The agent's two logins. Its kubelet and kube-proxy share the second, so theirs count too.
+const OWN_USERS: [&str; 2] = ["\"username\":\"kubernetes-super-admin\"", "\"username\":\"system:node:m1\""];
 
 fn create(admin: &Client, path: &str, numbers: std::ops::Range<usize>, object: impl Fn(usize) -> Value + Sync) {
     std::thread::scope(|scope| {
@@ -22,62 +37,72 @@ fn create(admin: &Client, path: &str, numbers: std::ops::Range<usize>, object: i
     });
 }
 
+/// As large as a busy node's, which lists 50 images.
+fn node(number: usize) -> Value {
+    let image = |image: usize| {
+        let names = [format!("registry.test/app{image}@sha256:{image:064}"), format!("registry.test/app{image}:v1")];
+        json!({"names": names, "sizeBytes": 1 << 26})
+    };
+    let status = json!({
+        "addresses": [{"type": "InternalIP", "address": format!("10.78.{}.{}", number / 250, number % 250 + 1)}],
+        "conditions": [{"type": "Ready", "status": "True"}],
+        "daemonEndpoints": {"kubeletEndpoint": {"Port": 10250}},
+        "images": (0..50).map(image).collect::<Vec<_>>(),
+        "nodeInfo": {"kubeletVersion": "v1.34.3"},
+    });
+    let metadata = json!({"name": format!("n{number}"), "labels": {"barque.dev/agent": "true"}});
+    json!({"metadata": metadata, "spec": {"unschedulable": true}, "status": status})
+}
+
+/// Seconds, and peak resident MiB. `doctor` may find faults, and still counts.
+fn cost(host: &Host<'_>, command: &str) -> (f64, f64) {
+    let timed = format!("/usr/bin/time -q -f '%e %M' -o /tmp/cost barque {command} >/tmp/output || [ -s /tmp/output ]");
+    let text = host.sh(&format!("{timed}; cat /tmp/cost")).ok();
+    let (seconds, peak) = text.split_once(' ').unwrap();
+    (seconds.parse().unwrap(), peak.parse::<f64>().unwrap() / 1024.0)
+}
+
 pub(super) fn measure(readings: &mut Readings) {
     let lab = Lab::alone();
     let m1 = &lab.host("m1", 1);
+    // The simulated nodes' kubelets refuse connections, where they would otherwise be waited for.
+    lab.refuse("10.78.0.0/16");
     m1.write("/root/audit.yaml", AUDIT);
-    // The nodes are only objects, so nothing must find them dead.
-    let spec = "network: {pods: 10.128.0.0/12}, files: {audit: audit.yaml}, controllerManager: {extraArgs: {node-monitor-grace-period: 10h}}, \
-        apiServer: {extraArgs: {audit-policy-file: {file: audit}, audit-log-path: /tmp/audit.log}}";
-    m1.write("/root/cluster.yaml", format!("apiVersion: barque.dev/v1\nkind: Cluster\nspec: {{{spec}}}"));
-    m1.sh("barque init --no-kubelet --config /root/cluster.yaml").ok();
+    m1.write("/root/cluster.yaml", format!("{CONFIG}  kubelet: {{{LAB_KUBELET}}}\n"));
+    m1.sh("barque init --config /root/cluster.yaml").ok();
     let admin = client(m1, OWN_KUBECONFIG);
+    with_nodes(readings, m1, &admin);
+    with_secrets(readings, m1, &admin);
+}
 
-    for (from, to) in [(0, 1000), (1000, 10_000)] {
-        create(
-            &admin,
-            "/api/v1/namespaces/default/secrets",
-            from..to,
-            |number| json!({"metadata": {"name": format!("s{number}")}, "stringData": {"k": "x".repeat(1000)}}),
-        );
-        let by = format!("{to:5} Secrets");
-        readings.note(
-            "Growth: `rotate encryption-key` (s)",
-            &by,
-            seconds(|| m1.sh("barque rotate encryption-key").ok()),
-        );
-        let peak: f64 = m1
-            .sh("/usr/bin/time -f %M -o /tmp/peak barque backup create >/dev/null; cat /tmp/peak")
-            .ok()
-            .parse()
-            .unwrap();
-        readings.note("Growth: peak memory of `backup create` (MiB)", by, peak / 1024.0);
-    }
-    m1.sh("cd /var/lib/barque/pki/etcd; etcdctl --cacert ca.crt --cert server.crt --key server.key del --prefix /registry/secrets/default/").ok();
-
+fn with_nodes(readings: &mut Readings, m1: &Host<'_>, admin: &Client) {
+    let is_own = |line: &&str| OWN_USERS.iter().any(|user| line.contains(user));
+    let lists = || m1.read("/tmp/audit.log").lines().filter(is_own).count();
+    assert!(lists() > 0, "the audit log misses barque's lists");
     for (from, to) in [(0, 10), (10, 100), (100, 1000)] {
-        create(&admin, "/api/v1/nodes", from..to, |number| {
-            // Nothing listens at these addresses, which are the host's own.
-            let address =
-                json!([{"type": "InternalIP", "address": format!("127.1.{}.{}", number / 250, number % 250 + 1)}]);
-            let status = json!({"addresses": address, "conditions": [{"type": "Ready", "status": "True"}], "nodeInfo": {"kubeletVersion": "v1.34.3"}, "daemonEndpoints": {"kubeletEndpoint": {"Port": 10250}}});
-            json!({"metadata": {"name": format!("n{number}")}, "status": status})
+        create(admin, "/api/v1/nodes", from..to, node);
+        until("every node has a route", || {
+            m1.sh(&format!("[ $(ip route | grep -c ' via 10\\.1[23]') -ge {to} ]")).result()
         });
         let by = format!("{to:4} nodes");
-        readings.note("Growth: `status` (s)", &by, seconds(|| m1.sh("barque status").ok()));
-        readings.note("Growth: `doctor` (s)", &by, seconds(|| m1.sh("barque doctor")));
-        if to > 100 {
-            // The controller-manager gives out 20 pod ranges a second, and each is news to the agent.
-            crate::until("every node has its range", || {
-                m1.sh("barque kubectl get nodes -o json | jq -e 'all(.items[]; .spec.podCIDR)'").result()
-            });
-        }
-        let lists = || m1.read("/tmp/audit.log").lines().count();
-        let before = lists();
-        assert!(before > 0, "the audit log misses barque's lists");
-        let (memory, percent) = idle(m1);
+        let (memory, percent, lists) = idle(m1, lists);
         readings.note("Growth: idle memory (MiB)", &by, memory);
         readings.note("Growth: idle processor (% of a core)", &by, percent);
-        readings.note("Growth: lists by the idle agent in 20 s", by, (lists() - before) as f64);
+        readings.note("Growth: lists by the idle agent", &by, lists as f64);
+        let (status, doctor) = (cost(m1, "status"), cost(m1, "doctor"));
+        readings.note("Growth: `status` (s)", &by, status.0);
+        readings.note("Growth: `status` (MiB)", &by, status.1);
+        readings.note("Growth: `doctor` (s)", &by, doctor.0);
+        readings.note("Growth: `doctor` (MiB)", by, doctor.1);
+    }
+}
+
+fn with_secrets(readings: &mut Readings, m1: &Host<'_>, admin: &Client) {
+    let secret = |number| json!({"metadata": {"name": format!("s{number}")}, "stringData": {"k": "x".repeat(1000)}});
+    for (from, to) in [(0, 1000), (1000, 10_000)] {
+        create(admin, "/api/v1/namespaces/default/secrets", from..to, secret);
+        let (by, rotation) = (format!("{to:5} Secrets"), seconds(|| m1.sh("barque rotate encryption-key").ok()));
+        readings.note("Growth: `rotate encryption-key` (s)", &by, rotation);
+        readings.note("Growth: `backup create` (MiB)", by, cost(m1, "backup create").1);
     }
 }

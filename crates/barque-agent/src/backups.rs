@@ -10,6 +10,7 @@ use anyhow::{Context, Result, ensure};
 use barque_artifacts::backup::{self, Bucket, Key, Lock, S3Login};
 use barque_cluster::etcd::Client;
 use barque_cluster::store::Store;
+use barque_core::Invalid;
 use barque_core::backup::{BackupSpec, Label, Manifest, Occasion, Place};
 use barque_core::identity::Identity;
 use barque_core::layout::Layout;
@@ -130,7 +131,7 @@ pub async fn list(folder: &Place, login: &S3Login) -> Result<Vec<(Label, u64)>> 
 pub async fn read(source: &Place, login: &S3Login, key: Option<Key>, database: Option<File>) -> Result<Manifest> {
     let read = async {
         let file = match source {
-            Place::Disk(path) => File::open(path)?,
+            Place::Disk(path) => File::open(path).map_err(|error| Invalid(error.to_string()))?,
             Place::S3 { bucket, key } => {
                 let mut spool = files::scratch(Path::new("/var/tmp"))?;
                 Bucket::new(bucket, login)?.get(key, tokio::fs::File::from_std(spool.try_clone()?)).await?;

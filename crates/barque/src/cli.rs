@@ -5,7 +5,8 @@ use std::ffi::OsString;
 use anyhow::Result;
 use barque_core::config::Config;
 use barque_core::sources::Sources;
-use clap::error::{ContextKind, ErrorKind};
+use clap::builder::StyledStr;
+use clap::error::{ContextKind, ContextValue, ErrorKind};
 use clap::{Parser, Subcommand};
 use futures_util::future::LocalBoxFuture;
 
@@ -133,9 +134,18 @@ pub fn parse() -> Cli {
             let _ = help.print();
             std::process::exit(2);
         }
-        error.remove(ContextKind::Usage);
+        if error.remove(ContextKind::Usage).is_some() {
+            error.insert(ContextKind::Usage, ContextValue::StyledStr(usage_of(&words)));
+        }
         error.exit()
     })
+}
+
+/// Of the innermost command that the words name.
+fn usage_of(words: &[OsString]) -> StyledStr {
+    let mut root = <Cli as clap::CommandFactory>::command();
+    root.build();
+    words.iter().fold(&root, |command, word| command.find_subcommand(word).unwrap_or(command)).clone().render_usage()
 }
 
 /// The error does not repeat the words, which may be secret.

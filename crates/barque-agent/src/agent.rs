@@ -14,8 +14,9 @@ use barque_core::state::{ClusterState, Snapshot, StateCopy};
 use barque_pki::seal;
 use barque_plan::certificates::ETCD_HEALTH_CLIENT;
 use barque_plan::files::Leaves;
-use futures_util::FutureExt;
-use futures_util::future::{LocalBoxFuture, select_all};
+use futures_util::future::LocalBoxFuture;
+use futures_util::stream::FuturesUnordered;
+use futures_util::{FutureExt, StreamExt};
 use tokio::net::UnixListener;
 use tokio::sync::watch::Sender;
 
@@ -146,11 +147,12 @@ pub(crate) async fn run(records: Records, listener: &UnixListener) -> Result<()>
         is_superseded: Sender::default(),
         copy: Sender::new(records.copy),
     };
-    select_all(loops(agent, renderer, listener)).await;
+    // Unlike a `select`, this polls only the loop that was woken.
+    FuturesUnordered::from_iter(loops(agent, renderer, listener)).next().await;
     Ok(())
 }
 
-/// They are polled in this order. Those that fill in the report go first, so that no other sees it half made.
+/// They start in this order. Those that fill in the report go first, so that no other sees it half made.
 fn loops<'a>(agent: &'a Agent, renderer: Renderer, listener: &'a UnixListener) -> Vec<LocalBoxFuture<'a, ()>> {
     fn boxed<'a, T: 'a>(work: impl Future<Output = T> + 'a) -> LocalBoxFuture<'a, ()> {
         Box::pin(work.map(drop))

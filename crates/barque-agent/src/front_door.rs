@@ -22,6 +22,7 @@ use barque_plan::approval::{self, Request};
 use barque_plan::certificates::SUPER_ADMIN;
 use barque_plan::nodes::Node;
 use barque_plan::{objects, tokens};
+use futures_util::TryFutureExt;
 use serde_json::Value;
 use tokio::sync::Notify;
 
@@ -37,6 +38,13 @@ struct Mirrors {
     requests: Mirror<Request>,
     /// Whether the Cluster record's definition is intact.
     definition: Mirror<bool>,
+}
+
+/// What a pass looks at. In a large cluster some node always has news, and the rest does not depend on that.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Scope {
+    Everything,
+    Nodes,
 }
 
 /// What one pass leaves for the next.
@@ -85,23 +93,24 @@ async fn session(agent: &Agent, keys: &Keys) -> Result<Infallible> {
     );
     let watches = collections.iter().map(|collection| Box::pin(api.watch(collection, || wake.notify_one())));
     tokio::select! {
-                (never, ..) = futures_util::future::select_all(watches) => never,
-                never = api.follow(barque_plan::nodes::COLLECTION, Node::read, &mirrors.nodes) => never,
+        (never, ..) = futures_util::future::select_all(watches) => never,
+        never = api.follow(barque_plan::nodes::COLLECTION, Node::read, &mirrors.nodes) => never,
         never = api.follow(approval::COLLECTION, Request::read, &mirrors.requests) => never,
         never = api.follow(&definition, |found| Some(barque_plan::record::is_intact(found)), &mirrors.definition) => never,
         never = crate::monitoring::publish_repairs(agent, &api) => never,
         never = crate::manifests::keep(agent, &api) => never,
         never = Box::pin(conductor::run(agent, &api, &mirrors.nodes)) => never,
-    never = keep(agent, &api, keys, &wake, &mirrors) => never,
-            }
+        never = keep(agent, &api, keys, &wake, &mirrors) => never,
+    }
 }
 
 async fn keep(agent: &Agent, api: &Api, keys: &Keys, wake: &Notify, mirrors: &Mirrors) -> ! {
     let (mut link, mut nodes, mut requests) =
         (agent.link.subscribe(), mirrors.nodes.subscribe(), mirrors.requests.subscribe());
     let (mut memory, mut failing_since, mut definition) = (Memory::default(), None, mirrors.definition.subscribe());
+    let mut scope = Scope::Everything;
     loop {
-        let outcome = Box::pin(pass(agent, api, keys, mirrors, &mut memory)).await;
+        let outcome = Box::pin(pass(agent, api, keys, mirrors, scope, &mut memory)).await;
         failing_since = outcome.is_err().then(|| failing_since.unwrap_or_else(Instant::now));
         if failing_since.is_none_or(|since: Instant| since.elapsed() > PATIENCE) {
             agent.note(TOPIC, outcome);
@@ -111,14 +120,17 @@ async fn keep(agent: &Agent, api: &Api, keys: &Keys, wake: &Notify, mirrors: &Mi
         let retry = retry.or(memory
             .rejected
             .map(|(_, since)| record::REJECTION_LIFETIME.saturating_sub(since.elapsed()).max(Duration::from_secs(1))));
-        tokio::select! {
-                    () = wake.notified() => {}
-                    _ = link.changed() => {}
-        _ = nodes.changed() => {}
-        _ = requests.changed() => {}
-            _ = definition.changed() => {}
-                    () = tokio::time::sleep(retry.unwrap_or_default()), if retry.is_some() => {}
-                }
+        scope = tokio::select! {
+            () = wake.notified() => Scope::Everything,
+            _ = link.changed() => Scope::Everything,
+            _ = definition.changed() => Scope::Everything,
+            () = tokio::time::sleep(retry.unwrap_or_default()), if retry.is_some() => Scope::Everything,
+            _ = nodes.changed() => Scope::Nodes,
+            _ = requests.changed() => Scope::Nodes,
+        };
+        if retry.is_some() {
+            scope = Scope::Everything;
+        }
     }
 }
 
@@ -127,6 +139,7 @@ async fn pass(
     api: &Api,
     keys: &Keys,
     mirrors: &Mirrors,
+    scope: Scope,
     Memory { applied, rejected }: &mut Memory,
 ) -> Result<()> {
     let Some(link) = agent.current_link() else { return Ok(()) };
@@ -146,9 +159,9 @@ async fn pass(
         // Last, because commands take the record as the sign that everything else is there.
         let is_intact = mirrors.definition.borrow().iter().flatten().next().map(|(_, &is_intact)| is_intact);
         record::keep_definition(agent, api, is_intact).await.context("the Cluster record's definition")?;
-        record::keep(agent, api, &link, rejected).await.context("the Cluster record")?;
-        dns::keep(agent, api, state, known_nodes.as_ref()).await.context("DNS")
+        record::keep(agent, api, &link, rejected).await.context("the Cluster record")
     };
+    let dns = async { dns::keep(agent, api, state, known_nodes.as_ref()).await.context("DNS") };
     let of_nodes = async {
         let Some(known_nodes) = &known_nodes else { return Ok(()) };
         nodes::decide_requests(api, state, &requests.unwrap_or_default(), known_nodes)
@@ -157,6 +170,11 @@ async fn pass(
         nodes::forget_former(api, state, known_nodes).await.context("a former master's Node")?;
         nodes::mark_own(agent, api, known_nodes).await.context("this master's Node")
     };
-    let (foundation, of_nodes, tickets) = tokio::join!(foundation, of_nodes, tickets::keep(api, state, identity));
+    if scope == Scope::Nodes {
+        let (of_nodes, dns) = tokio::join!(of_nodes, dns);
+        return of_nodes.and(dns);
+    }
+    let (foundation, of_nodes, tickets) =
+        tokio::join!(foundation.and_then(|()| dns), of_nodes, tickets::keep(api, state, identity));
     foundation.and(of_nodes).and(tickets.context("a join ticket"))
 }

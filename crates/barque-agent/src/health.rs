@@ -22,7 +22,7 @@ const WHILE_CHANGING: Duration = Duration::from_millis(50);
 const WHILE_STEADY: Duration = Duration::from_secs(2);
 /// How long a change is followed closely before it counts as the new normal.
 const CHANGE: Duration = Duration::from_secs(30);
-/// A connection shows the certificate of its own handshake, so it is not kept for long.
+/// A connection shows the certificate of its own handshake, so the API server's is not kept for long.
 const CONNECTION_LIFETIME: Duration = Duration::from_secs(10);
 
 #[derive(Debug, Clone, Default, PartialEq)]
@@ -173,10 +173,9 @@ impl<'a> Probe<'a> {
     }
 
     async fn get(&mut self, port: u16, path: &str) -> Result<String> {
-        let usable = self
-            .connection
-            .take()
-            .filter(|(connection, since)| !connection.is_closed() && since.elapsed() < CONNECTION_LIFETIME);
+        let is_stale =
+            |since: &Instant| self.component == Component::ApiServer && since.elapsed() > CONNECTION_LIFETIME;
+        let usable = self.connection.take().filter(|(connection, since)| !connection.is_closed() && !is_stale(since));
         let (mut connection, since) = match usable {
             Some(usable) => usable,
             None => (self.connect(port).await?, Instant::now()),

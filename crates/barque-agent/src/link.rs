@@ -64,12 +64,16 @@ async fn session(agent: &Agent, lease: &mut Option<Lease>) -> Result<Infallible>
     let mut report = agent.report.subscribe();
     let mut heartbeat = tokio::time::interval(HEARTBEAT);
     heartbeat.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
-    loop {
+    let share = |snapshot: &Snapshot| {
         agent.link.send_if_modified(|link| {
-            let is_news = !link.as_ref().is_ok_and(|link| link.snapshot == snapshot);
+            let is_news = !link.as_ref().is_ok_and(|link| link.snapshot == *snapshot);
             *link = Ok(Link { store: store.clone(), snapshot: snapshot.clone() });
             is_news
-        });
+        })
+    };
+    share(&snapshot);
+    let mut revision = 0;
+    loop {
         tokio::select! {
             changed = watch.changed() => changed?,
             _ = report.changed() => {}
@@ -80,7 +84,10 @@ async fn session(agent: &Agent, lease: &mut Option<Lease>) -> Result<Infallible>
                 }
             }
         }
-        snapshot = store.snapshot().await?;
+        if let Some(fresh) = store.refresh(&snapshot, revision).await? {
+            (snapshot, revision) = fresh;
+            share(&snapshot);
+        }
         // A full etcd refuses writes, and a master must boot all the same.
         if let Err(error) = publish(agent, &store, &snapshot, lease).await {
             tracing::debug!("cannot publish the report: {error}");

@@ -18,6 +18,10 @@ use crate::base::update;
 use crate::node::has_etcd_data;
 
 const WHILE_BUSY: Duration = Duration::from_millis(200);
+/// No watch tells a joiner that etcd has admitted or promoted it, and its steps follow one another.
+const WHILE_JOINING: Duration = Duration::from_millis(50);
+/// A join that takes longer than this is waiting for something slow.
+const BRISK_JOIN: Duration = Duration::from_secs(30);
 /// A stray learner changes nothing under `/barque/`, so no watch tells of it.
 const WHILE_IDLE: Duration = Duration::from_secs(15);
 /// A learner holds the turn, so it cannot be waited for without end.
@@ -26,25 +30,25 @@ const ETCD_FAILURES: u32 = 4;
 
 pub(crate) async fn run(agent: &Agent) -> ! {
     let mut link = agent.link.subscribe();
-    let mut learner_since = None;
+    let (mut learner_since, began) = (None, Instant::now());
     loop {
-        let mut is_busy = false;
-        if let Some(current) = agent.current_link() {
-            is_busy = current.snapshot.state.masters.iter().any(|master| master.phase != Phase::Active);
-            match agent.standing() {
-                Standing::Joining(_) => {
-                    is_busy = true;
-                    let progress =
-                        join(agent, &current.store, &mut learner_since).await.unwrap_or_else(|error| error.to_string());
-                    set_joining(agent, |joining| joining.progress = progress);
-                }
-                Standing::Member => upkeep(agent, &current.store)
-                    .await
-                    .unwrap_or_else(|error| tracing::info!("membership upkeep will be retried: {error}")),
-                Standing::Halted(_) => is_busy = false,
+        let pause = match (agent.current_link(), agent.standing()) {
+            (Some(current), Standing::Joining(_)) => {
+                let progress =
+                    join(agent, &current.store, &mut learner_since).await.unwrap_or_else(|error| error.to_string());
+                set_joining(agent, |joining| joining.progress = progress);
+                if began.elapsed() < BRISK_JOIN { WHILE_JOINING } else { WHILE_BUSY }
             }
-        }
-        let _ = tokio::time::timeout(if is_busy { WHILE_BUSY } else { WHILE_IDLE }, link.changed()).await;
+            (Some(current), Standing::Member) => {
+                upkeep(agent, &current.store)
+                    .await
+                    .unwrap_or_else(|error| tracing::info!("membership upkeep will be retried: {error}"));
+                let state = &current.snapshot.state;
+                if state.active().count() < state.masters.len() { WHILE_BUSY } else { WHILE_IDLE }
+            }
+            _ => WHILE_IDLE,
+        };
+        let _ = tokio::time::timeout(pause, link.changed()).await;
     }
 }
 

@@ -182,12 +182,12 @@ async fn supervise(
         };
         update(&base.runtime, |published| *published = progress);
         tokio::select! {
-        biased;
-        _ = access.changed() => derived = None,
-        _ = stocked.changed() => derived = None,
-        () = slots.changed() => {}
-                    _ = cni.changed() => {}
-                }
+            biased;
+            _ = access.changed() => derived = None,
+            _ = stocked.changed() => derived = None,
+            () = slots.changed() => {}
+            _ = cni.changed() => {}
+        }
     }
 }
 

@@ -18,7 +18,7 @@ use crate::programs::Outcomes;
 use crate::supervisor::Slot;
 
 pub(crate) const TICK: Duration = Duration::from_secs(1);
-/// How soon a changed file is noticed on an idle node, where these passes are most of the agent's work.
+/// How soon a changed file is noticed on an idle node.
 const IDLE_TICK: Duration = Duration::from_millis(2500);
 const TICKS_UNTIL_IDLE: u32 = 7;
 

@@ -54,24 +54,24 @@ pub(crate) async fn run(records: WorkerRecords, listener: &UnixListener) -> Resu
     };
     let talk = async |api: &Api| {
         tokio::select! {
-                    never = follow_settings(base, api), if !base.access.borrow().settings.is_foreign => never,
-                    never = publish_report(base, api) => never,
-        never = monitoring::publish_repairs(base, api) => never,
+            never = follow_settings(base, api), if !base.access.borrow().settings.is_foreign => never,
+            never = publish_report(base, api) => never,
+            never = monitoring::publish_repairs(base, api) => never,
             never = credentials::renew(base, api) => never,
-                }
+        }
     };
     tokio::select! {
-            biased;
-            never = keep_files(base) => never,
-            never = runtime::run(base) => never,
-            never = base.programs.run() => never,
-    never = progress::run(base) => never,
-            never = base.as_kubelet(talk) => never,
-            never = repair::watch_disk(base) => never,
+        biased;
+        never = keep_files(base) => never,
+        never = runtime::run(base) => never,
+        never = base.programs.run() => never,
+        never = progress::run(base) => never,
+        never = base.as_kubelet(talk) => never,
+        never = repair::watch_disk(base) => never,
         never = monitoring::serve(base, status, || None) => never,
         () = repair::address::follow(base, async |_| Ok(())) => Ok(()),
         never = control::serve(listener, status) => never,
-        }
+    }
 }
 
 fn own_files(base: &Base) -> Vec<File> {

@@ -1,12 +1,14 @@
 //! The Kubernetes API, as JSON. Untyped objects keep the fields of newer releases.
 
 mod exec;
+mod list;
 mod manifests;
 mod watch;
 
 use std::time::Duration;
 
 use barque_core::names::Endpoint;
+use bytes::Bytes;
 use http::Method;
 use http_body_util::BodyExt;
 use hyper_rustls::{FixedServerNameResolver, HttpsConnectorBuilder};
@@ -122,9 +124,8 @@ impl Api {
         tokio::time::timeout(REQUEST_TIMEOUT, request).await.map_err(|_| late())?
     }
 
-    async fn json(&self, body: Body) -> Result<Value, Error> {
-        let bytes = body.collect().await.map_err(|error| self.transport(&error))?.to_bytes();
-        Ok(serde_json::from_slice(&bytes).unwrap_or_else(|_| String::from_utf8_lossy(&bytes).trim().into()))
+    async fn bytes(&self, body: Body) -> Result<Bytes, Error> {
+        Ok(body.collect().await.map_err(|error| self.transport(&error))?.to_bytes())
     }
 
     async fn open(&self, method: Method, path: &str, body: Option<(&str, &Value)>) -> Result<Body, Error> {
@@ -138,13 +139,17 @@ impl Api {
         if head.status.is_success() {
             return Ok(body);
         }
-        let status = self.json(body).await?;
+        let status = json_or_text(&self.bytes(body).await?);
         let message = status["message"].as_str().or(status.as_str()).unwrap_or_default();
         Err(Error::Status { code: head.status.as_u16(), message: message.chars().take(600).collect() })
     }
 
     async fn call(&self, method: Method, path: &str, body: Option<(&str, &Value)>) -> Result<Value, Error> {
-        let attempt = || self.in_time(async { self.json(self.open(method.clone(), path, body).await?).await });
+        Ok(json_or_text(&self.exchange(method, path, body).await?))
+    }
+
+    async fn exchange(&self, method: Method, path: &str, body: Option<(&str, &Value)>) -> Result<Bytes, Error> {
+        let attempt = || self.in_time(async { self.bytes(self.open(method.clone(), path, body).await?).await });
         match attempt().await {
             Err(error) if error.code() == Some(401) && self.route.renew().await => attempt().await,
             outcome => outcome,
@@ -153,25 +158,6 @@ impl Api {
 
     pub async fn get(&self, path: &str) -> Result<Option<Value>, Error> {
         unless_missing(self.call(Method::GET, path, None).await)
-    }
-
-    /// Empty, too, if the server knows no such kind.
-    pub async fn list(&self, path: &str) -> Result<Vec<Value>, Error> {
-        let items = self.get(path).await?.and_then(|mut list| list.get_mut("items").map(Value::take));
-        Ok(if let Some(Value::Array(items)) = items { items } else { Vec::new() })
-    }
-
-    /// Lists in pages, and keeps only what `read` makes of each object.
-    pub async fn collect<T>(&self, path: &str, read: impl Fn(&Value) -> Option<T>) -> Result<Vec<T>, Error> {
-        let (separator, mut token, mut found) = (if path.contains('?') { '&' } else { '?' }, String::new(), Vec::new());
-        loop {
-            let page = self.call(Method::GET, &format!("{path}{separator}limit=200&continue={token}"), None).await?;
-            found.extend(page["items"].as_array().into_iter().flatten().filter_map(&read));
-            token = page["metadata"]["continue"].as_str().unwrap_or_default().into();
-            if token.is_empty() {
-                return Ok(found);
-            }
-        }
     }
 
     /// False if a disruption budget forbids it.
@@ -219,6 +205,10 @@ impl Api {
     pub async fn delete(&self, path: &str) -> Result<bool, Error> {
         Ok(unless_missing(self.call(Method::DELETE, path, None).await)?.is_some())
     }
+}
+
+fn json_or_text(bytes: &[u8]) -> Value {
+    serde_json::from_slice(bytes).unwrap_or_else(|_| String::from_utf8_lossy(bytes).trim().into())
 }
 
 fn unless_missing(outcome: Result<Value, Error>) -> Result<Option<Value>, Error> {

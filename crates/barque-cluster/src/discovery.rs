@@ -123,7 +123,7 @@ async fn patiently<T>(attempt: impl AsyncFn() -> Result<T, Error>) -> Result<T, 
     loop {
         match attempt().await {
             Err(Error::Unreachable { .. } | Error::UnknownToken(_)) if began.elapsed() < PATIENCE => {
-                tokio::time::sleep(Duration::from_millis(200)).await;
+                tokio::time::sleep(Duration::from_millis(100)).await;
             }
             outcome => return outcome,
         }

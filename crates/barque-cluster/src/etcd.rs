@@ -24,6 +24,7 @@ use crate::grpc;
 /// Beyond an election, and a slow disk's sync.
 const TIMEOUT: Duration = Duration::from_secs(4);
 const PAGE: i64 = 100;
+const RANGE: &str = "/etcdserverpb.KV/Range";
 /// For calls that go through the whole database.
 const UPKEEP_TIMEOUT: Duration = Duration::from_secs(600);
 
@@ -183,17 +184,25 @@ impl Client {
         self.range(wire::RangeRequest { key: prefix.into(), range_end: prefix_end(prefix), ..Default::default() }).await
     }
 
+    /// Whether the `count` entries that were read at `revision` are still all there is. Linearizable too.
+    pub async fn is_unchanged(&self, prefix: &str, revision: i64, count: usize) -> Result<bool, Error> {
+        let (key, range_end) = (prefix.into(), prefix_end(prefix));
+        let request = wire::RangeRequest { key, range_end, min_mod_revision: revision + 1, ..Default::default() };
+        let response: wire::RangeResponse = self.call(RANGE, needing_leader(request)).await?;
+        Ok(response.kvs.is_empty() && usize::try_from(response.count) == Ok(count))
+    }
+
     /// The next entries under `prefix` after this one; none at the end. Pages may be of different revisions.
     pub async fn read_page(&self, prefix: &str, after: Option<&Entry>) -> Result<Vec<Entry>, Error> {
         let key = after.map_or_else(|| prefix.into(), |last| format!("{}\0", last.key)).into();
         Ok(self
-            .range(wire::RangeRequest { key, range_end: prefix_end(prefix), limit: PAGE, serializable: false })
+            .range(wire::RangeRequest { key, range_end: prefix_end(prefix), limit: PAGE, ..Default::default() })
             .await?
             .0)
     }
 
     async fn range(&self, request: wire::RangeRequest) -> Result<(Vec<Entry>, i64), Error> {
-        let response: wire::RangeResponse = self.call("/etcdserverpb.KV/Range", needing_leader(request)).await?;
+        let response: wire::RangeResponse = self.call(RANGE, needing_leader(request)).await?;
         let entry = |kv: wire::KeyValue| Entry {
             key: String::from_utf8_lossy(&kv.key).into(),
             value: kv.value,
@@ -304,7 +313,7 @@ impl Client {
     /// What this member holds under one key, with or without a quorum.
     pub async fn peek(&self, key: &str) -> Result<Option<Vec<u8>>, Error> {
         let request = wire::RangeRequest { key: key.into(), serializable: true, ..Default::default() };
-        let mut response: wire::RangeResponse = self.call("/etcdserverpb.KV/Range", Request::new(request)).await?;
+        let mut response: wire::RangeResponse = self.call(RANGE, Request::new(request)).await?;
         Ok(response.kvs.pop().map(|entry| entry.value))
     }
 

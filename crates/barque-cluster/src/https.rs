@@ -98,18 +98,13 @@ impl Drop for Connection {
 impl Connection {
     /// Asks for the name that every API certificate holds, so any route to the server verifies.
     pub async fn open(server: &Endpoint, tls: &Tls) -> Result<Self, Error> {
-        let tcp = TcpStream::connect((server.host.to_string(), server.port))
-            .await
-            .map_err(|error| Error::Connect(error.to_string()))?;
-        tcp.set_nodelay(true).map_err(exchange)?;
-        Self::over(tcp, server.to_string(), tls).await
+        Self::over(dial(server).await?, server.to_string(), tls).await
     }
 
     /// For a server on this host that is not an API server, and so has other names.
     pub async fn open_local(port: u16, tls: &Tls) -> Result<Self, Error> {
         let address = barque_core::node::loopback(port);
-        let tcp = TcpStream::connect(address).await.map_err(|error| Error::Connect(error.to_string()))?;
-        Self::handshake(tcp, address.to_string(), tls, address.ip().to_string()).await
+        Self::handshake(dial(&address.into()).await?, address.to_string(), tls, address.ip().to_string()).await
     }
 
     /// With the route's credentials, to a server that holds its name or one of the API's own.
@@ -191,6 +186,13 @@ impl Connection {
     }
 }
 
+pub async fn dial(server: &Endpoint) -> Result<TcpStream, Error> {
+    let dialled = TcpStream::connect((server.host.to_string(), server.port)).await;
+    let tcp = dialled.map_err(|error| Error::Connect(error.to_string()))?;
+    tcp.set_nodelay(true).map_err(exchange)?;
+    Ok(tcp)
+}
+
 /// One request on a connection of its own.
 pub async fn get(server: &Endpoint, tls: &Tls, path: &str) -> Result<Reply, Error> {
     Connection::open(server, tls).await?.get(path).await
@@ -198,7 +200,7 @@ pub async fn get(server: &Endpoint, tls: &Tls, path: &str) -> Result<Reply, Erro
 
 /// For what the kubelet and kube-proxy serve on loopback.
 pub async fn plain_get(address: std::net::SocketAddr, path: &str) -> Result<Reply, Error> {
-    let tcp = TcpStream::connect(address).await.map_err(|error| Error::Connect(error.to_string()))?;
+    let tcp = dial(&address.into()).await?;
     let (mut sender, connection) = http1::handshake(TokioIo::new(tcp)).await.map_err(exchange)?;
     let request = http::Request::get(path)
         .header("host", address.to_string())

@@ -86,6 +86,12 @@ impl Store {
         Ok(self.read().await?.0)
     }
 
+    /// Reads again, unless etcd confirms that nothing has changed since `revision`.
+    pub async fn refresh(&self, held: &Snapshot, revision: i64) -> Result<Option<(Snapshot, i64)>, Error> {
+        let is_unchanged = self.etcd.is_unchanged(PREFIX, revision, 1 + held.reports.len() + held.knocks.len()).await?;
+        if is_unchanged { Ok(None) } else { self.read().await.map(Some) }
+    }
+
     /// A snapshot, and a watch that misses nothing after it.
     pub async fn snapshot_and_watch(&self) -> Result<(Snapshot, Watch), Error> {
         let (snapshot, revision) = self.read().await?;

@@ -60,9 +60,15 @@ async fn systemctl(arguments: &[&str]) -> Result<(), Error> {
 }
 
 pub async fn install_and_start(program: &Path, data_dir: &Path) -> Result<(), Error> {
+    let is_new = !Path::new(UNIT_PATH).exists();
     files::write(Path::new(UNIT_PATH), unit(program, data_dir).as_bytes(), 0o644)?;
-    systemctl(&["daemon-reload"]).await?;
-    systemctl(&["enable", "--now", UNIT]).await
+    if !is_new {
+        // This reloads systemd before it starts the unit.
+        return systemctl(&["enable", "--now", UNIT]).await;
+    }
+    // systemd reads a new unit when it is first asked for, so the agent need not wait for the reload.
+    systemctl(&["enable", "--now", "--no-reload", UNIT]).await?;
+    systemctl(&["daemon-reload"]).await
 }
 
 pub async fn stop_and_remove() -> Result<(), Error> {

@@ -128,7 +128,7 @@ pub struct Survey {
 }
 
 pub async fn survey(api: &Api) -> Result<Survey> {
-    let nodes: Vec<Node> = api.list(nodes::COLLECTION).await?.iter().filter_map(Node::read).collect();
+    let nodes = api.collect(nodes::COLLECTION, Node::read).await?;
     let of_node = |node: &Node| {
         fault(node)
             .into_iter()

@@ -199,8 +199,7 @@ pub async fn check_for_existing_cluster(host: &Host, endpoint: Option<&Endpoint>
 pub async fn api_answers_at(endpoint: Option<&Endpoint>) -> Option<&Endpoint> {
     let (endpoint, tls) = (endpoint?, Tls::unverified());
     let is_api = async || {
-        let dial = tokio::net::TcpStream::connect((endpoint.host.to_string(), endpoint.port));
-        let tcp = timeout(Duration::from_secs(2), dial).await.ok()?.ok()?;
+        let tcp = timeout(Duration::from_secs(2), https::dial(endpoint)).await.ok()?.ok()?;
         // Something is there, and a busy cluster must not be taken for none.
         let handshake = https::Connection::over(tcp, endpoint.to_string(), &tls);
         let found = timeout(Duration::from_secs(8), handshake).await.ok()?.ok()?;

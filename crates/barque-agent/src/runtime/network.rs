@@ -1,10 +1,11 @@
 //! Keeps the routes to the other nodes' pods, and says when this node's own can start.
 
+use std::collections::BTreeMap;
 use std::path::Path;
 use std::time::Duration;
 
 use anyhow::Result;
-use barque_cluster::api::Mirror;
+use barque_cluster::api::{Api, Mirror};
 use barque_core::layout::system;
 use barque_host::{files, tools};
 use barque_plan::files::File;
@@ -21,10 +22,24 @@ use crate::base::{Base, update};
 const RECHECK: Duration = Duration::from_secs(30);
 const RETRY: Duration = Duration::from_secs(2);
 
+#[derive(Default)]
+struct Mirrors {
+    /// A node may watch itself from the start, and the others only once the masters have granted that.
+    own: Mirror<Node>,
+    all: Mirror<Node>,
+}
+
 pub(super) async fn run(base: &Base, cni: &Sender<Option<File>>) -> ! {
-    let known = Mirror::default();
+    let known = Mirrors::default();
+    let own = format!("{}?fieldSelector=metadata.name%3D{}", nodes::COLLECTION, base.host().name);
+    let follow = async |api: &Api| {
+        tokio::select! {
+            never = api.follow(&own, Node::read, &known.own) => never,
+            never = api.follow(nodes::COLLECTION, Node::read, &known.all) => never,
+        }
+    };
     tokio::select! {
-        never = base.as_kubelet(async |api| api.follow(nodes::COLLECTION, Node::read, &known).await), if is_routed(base) => never,
+        never = base.as_kubelet(follow), if is_routed(base) => never,
         never = keep(base, &known, cni) => never,
     }
 }
@@ -34,8 +49,8 @@ fn is_routed(base: &Base) -> bool {
     !base.access.borrow().settings.is_foreign
 }
 
-async fn keep(base: &Base, known: &Mirror<Node>, cni: &Sender<Option<File>>) -> ! {
-    let mut changes = known.subscribe();
+async fn keep(base: &Base, known: &Mirrors, cni: &Sender<Option<File>>) -> ! {
+    let (mut own, mut all) = (known.own.subscribe(), known.all.subscribe());
     let mut applied = None;
     loop {
         let network = base.access.borrow().settings.network.clone();
@@ -48,8 +63,11 @@ async fn keep(base: &Base, known: &Mirror<Node>, cni: &Sender<Option<File>>) -> 
                 next_check = next_check.min(tokio::time::Instant::now() + RETRY);
             }
             base.note("pod network", wired);
-            if tokio::time::timeout_at(next_check, changes.changed()).await.is_err() {
-                break;
+            tokio::select! {
+                biased;
+                () = tokio::time::sleep_until(next_check) => break,
+                _ = own.changed() => {}
+                _ = all.changed() => {}
             }
         }
     }
@@ -69,22 +87,17 @@ async fn observe() -> Result<Observed> {
     ))
 }
 
-async fn wire(
-    base: &Base,
-    known: &Mirror<Node>,
-    cni: &Sender<Option<File>>,
-    applied: &mut Option<Wiring>,
-) -> Result<()> {
-    let (nodes, settings) = (known.borrow().clone().unwrap_or_default(), base.access.borrow().settings.clone());
-    let Some(own) = nodes.get(base.host().name.as_str()) else { return Ok(()) };
-    let observed = observe().await?;
+async fn wire(base: &Base, known: &Mirrors, cni: &Sender<Option<File>>, applied: &mut Option<Wiring>) -> Result<()> {
+    let Some(own) = known.own.borrow().iter().flat_map(|found| found.values()).next().cloned() else { return Ok(()) };
+    let (observed, settings) = (observe().await?, base.access.borrow().settings.clone());
     let file = node_files::cni_config(&settings, &own.pod_ranges, observed.pod_mtu(base.host().address));
     if let Some(folder) = Path::new(system::CNI_CONFIG).parent().filter(|_| file.is_some()) {
         files::create_shared_dir(folder)?;
     }
     update(cni, |held| *held = file);
 
-    let wiring = routes::wiring(&settings.network, own, nodes.values(), &observed);
+    let plan = |nodes: &BTreeMap<String, Node>| routes::wiring(&settings.network, &own, nodes.values(), &observed);
+    let Some(wiring) = known.all.borrow().as_ref().map(plan) else { return Ok(()) };
     let is_in_place = observed.our_routes == wiring.routes
         && wiring.has_tunnel == observed.interfaces.iter().any(|interface| interface.name == TUNNEL);
     if !is_in_place || applied.as_ref() != Some(&wiring) {

@@ -71,11 +71,11 @@ impl Api {
         let (mut place, began) = (None, tokio::time::Instant::now());
         loop {
             if place.is_none()
-                && let Ok(Some(list)) = self.get(collection).await
+                && let Ok((objects, version)) =
+                    self.collect_with_version(collection, |object| Some((name(object), read(object)?))).await
             {
-                let objects = list["items"].as_array().into_iter().flatten();
-                mirror.send_replace(Some(objects.filter_map(|object| Some((name(object), read(object)?))).collect()));
-                place = version(&list);
+                mirror.send_replace(Some(objects.into_iter().collect()));
+                place = Some(version);
             }
             if let Some(from) = place.clone() {
                 let take = |event: Value| {

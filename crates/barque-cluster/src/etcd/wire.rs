@@ -40,6 +40,8 @@ pub struct RangeRequest {
     pub limit: i64,
     #[prost(bool, tag = "7")]
     pub serializable: bool,
+    #[prost(int64, tag = "10")]
+    pub min_mod_revision: i64,
 }
 
 #[derive(Clone, PartialEq, Message)]
@@ -48,6 +50,9 @@ pub struct RangeResponse {
     pub header: Option<Header>,
     #[prost(message, repeated, tag = "2")]
     pub kvs: Vec<KeyValue>,
+    /// Of the whole range, before any filter.
+    #[prost(int64, tag = "4")]
+    pub count: i64,
 }
 
 #[derive(Clone, PartialEq, Message)]

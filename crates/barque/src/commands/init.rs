@@ -139,7 +139,7 @@ async fn invite(api: &Api, args: &Args, config: &Config) -> Result<(Invitation, 
     let (for_workers, for_masters) =
         if args.upload_certs || args.certificate_key.is_some() { (plain, first) } else { (first, plain) };
     let key = args.certificate_key.clone().unwrap_or_else(random::opening_key);
-    Ok((token::create(api, for_workers, None).await?, token::create(api, for_masters, Some(key)).await?))
+    tokio::try_join!(token::create(api, for_workers, None), token::create(api, for_masters, Some(key)))
 }
 
 fn resume<'a>(context: &Context, args: &Args, config: &Config, records: Records) -> Result<(Enrolment<'a>, String)> {

@@ -32,8 +32,7 @@ pub struct Args {
 
 pub async fn run(context: &Context, args: Args) -> Result<()> {
     let api = context.api().await?;
-    let all: Vec<Node> =
-        persist(async || Ok(api.list(nodes::COLLECTION).await?)).await?.iter().filter_map(Node::read).collect();
+    let all = persist(async || Ok(api.collect(nodes::COLLECTION, Node::read).await?)).await?;
     let (ready, unready): (Vec<&Node>, Vec<&Node>) = all.iter().partition(|node| node.is_ready);
     if ready.is_empty() {
         bail!("the cluster has no Ready node, so it cannot run pods. One made by `barque up` has no nodes at all");

@@ -96,7 +96,9 @@ impl Agent {
     pub fn standing(&self) -> Standing {
         let (copy, joining) = (self.copy.borrow(), self.joining.borrow());
         match (&joining.failure, copy.has_joined) {
-_ if copy.state.is_superseded => Standing::Halted("the cluster was restored or recovered without this master, which has stopped for good. Run `barque reset` here, then `barque join`".into()),
+            _ if copy.state.is_superseded => Standing::Halted(
+                "the cluster was restored or recovered without this master, which has stopped for good. Run `barque reset` here, then `barque join`".into(),
+            ),
             (_, true) if copy.state.master(&self.host().id).is_some() => Standing::Member,
             (_, true) => Standing::Halted(
                 "this master was removed from the cluster. Run `barque reset` here before using the host again".into(),

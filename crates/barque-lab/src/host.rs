@@ -71,7 +71,11 @@ impl<'a> Host<'a> {
         *self.power.lock().unwrap() = Some(Power { keeper, pid });
         let (number, subnet) = (self.number, self.subnet);
         self.hub.shell(&format!("ip link add port{number} master lan{subnet} up type veth peer name eth0 address 02:77:00:00:00:{number:02x} netns {pid}"));
-        self.sh(&format!("ip link set lo up; ip link set eth0 up; ip address add {}/24 dev eth0; ip route add default via 10.77.{subnet}.254", self.address)).ok();
+        self.sh(&format!(
+            "ip link set lo up; ip link set eth0 up; ip address add {}/24 dev eth0; ip route add default via 10.77.{subnet}.254",
+            self.address
+        ))
+        .ok();
         if self.init == Init::Systemd {
             crate::until("systemd has booted", || self.sh("systemctl is-active multi-user.target").result());
         }
@@ -161,9 +165,8 @@ impl Drop for Host<'_> {
     fn drop(&mut self) {
         if self.power.lock().is_ok_and(|power| power.is_some()) {
             if std::thread::panicking() {
-                let evidence = self.sh(
-                    "timeout 5 barque status | sed /^Latest/Q || true; tail -n 12 /var/lib/barque/logs/agent.log /var/log/kubelet.log || true",
-                );
+                let evidence =
+                    self.sh("timeout 5 barque status | sed /^Latest/Q || true; tail -n 12 /var/lib/barque/logs/agent.log /var/log/kubelet.log || true");
                 eprintln!("---- {} ----\n{}", self.name, evidence.stdout);
             }
             if let Some(folder) = std::env::var_os("BARQUE_LAB_LOGS") {

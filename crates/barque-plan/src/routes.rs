@@ -156,7 +156,9 @@ pub fn wiring<'a>(
     match underlay.filter(|_| !tunnel_lines.is_empty()) {
         Some((local, range)) => {
             wiring.has_tunnel = true;
-            wiring.ip.extend((!has_device).then(|| format!("link add {TUNNEL} address {} type vxlan id {TUNNEL_ID} local {local} dstport {TUNNEL_PORT} nolearning", mac(range))));
+            wiring.ip.extend((!has_device).then(|| {
+                format!("link add {TUNNEL} address {} type vxlan id {TUNNEL_ID} local {local} dstport {TUNNEL_PORT} nolearning", mac(range))
+            }));
             wiring.ip.push(format!("link set {TUNNEL} mtu {} up", observed.pod_mtu(local)));
             wiring.ip.extend(own.pod_ranges.iter().map(|range| {
                 format!(

@@ -259,8 +259,13 @@ impl Context {
 
     /// For commands that need the cluster's keys.
     pub fn required_master(&self) -> Result<Records> {
-        let absent = match self.is_remote() { true => "this command needs the cluster's keys, which a kubeconfig does not give. Run it on a master, without --kubeconfig".into(),
-            false if self.layout.worker_copy().exists() => "this host is a worker. Run this on a master".into(), false => format!("{} holds no cluster. Run this on a master (as root, if barque runs as root there), or start one with `barque up`", self.layout.root().display()),
+        let absent = match self.is_remote() {
+            true => "this command needs the cluster's keys, which a kubeconfig does not give. Run it on a master, without --kubeconfig".into(),
+            false if self.layout.worker_copy().exists() => "this host is a worker. Run this on a master".into(),
+            false => format!(
+                "{} holds no cluster. Run this on a master (as root, if barque runs as root there), or start one with `barque up`",
+                self.layout.root().display()
+            ),
         };
         Ok(self.local_master()?.ok_or(Invalid(absent))?)
     }

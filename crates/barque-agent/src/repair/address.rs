@@ -74,9 +74,9 @@ pub(crate) async fn follow(base: &Base, announce: impl AsyncFn(&Host) -> Result<
 /// Tells the other masters, and etcd. Each step can be repeated.
 pub(crate) async fn announce(agent: &Agent, host: &Host) -> Result<()> {
     ensure!(agent.standing() == Standing::Member, "it is not a master yet");
-    let link = agent.current_link().context(
-        "only a quorum of the other masters can record a new one. Bring them back, or give it its old address; failing both, run `barque recover` here",
-    )?;
+    let link = agent
+        .current_link()
+        .context("only a quorum of the other masters can record a new one. Bring them back, or give it its old address; failing both, run `barque recover` here")?;
     let (members, snapshot) = link.store.members_then_snapshot().await?;
     membership::admit(host, &snapshot)?;
     if snapshot.state.has_own_etcd() {

@@ -63,11 +63,17 @@ impl Bucket {
             builder = builder.with_endpoint(endpoint.trim_end_matches('/'));
         }
         match login.value("aws_access_key_id").zip(login.value("aws_secret_access_key")) {
-            Some((id, _)) if !id.bytes().all(|byte| byte.is_ascii_graphic()) => return Err(Invalid("the S3 access key's id is malformed".into())),
+            Some((id, _)) if !id.bytes().all(|byte| byte.is_ascii_graphic()) => {
+                return Err(Invalid("the S3 access key's id is malformed".into()));
+            }
             Some((id, secret)) => builder = builder.with_access_key_id(id).with_secret_access_key(secret),
             // Without keys, the library asks the cloud's metadata service.
             None if login.use_instance_metadata => {}
-            None => return Err(Invalid("S3 needs AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY; the cloud's metadata service is asked only on request".into())),
+            None => {
+                return Err(Invalid(
+                    "S3 needs AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY; the cloud's metadata service is asked only on request".into(),
+                ));
+            }
         }
         if let Some(token) = login.value("aws_session_token") {
             builder = builder.with_token(token);

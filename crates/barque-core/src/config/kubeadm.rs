@@ -44,8 +44,13 @@ fn documents(nodes: &[Rc<Node>], findings: &mut Findings) -> BTreeMap<&'static s
         let Some(Field(kind, shape, versions)) = keys::DOCUMENTS.iter().find(|field| field.0 == text("kind")) else {
             let kinds = crate::list(keys::DOCUMENTS.iter().map(|field| field.0));
             match text("kind") {
-                kind @ ("ResetConfiguration" | "UpgradeConfiguration") => findings.warnings.push((node.line, format!("{kind} has no effect: barque does not read it"))),
-                _ => findings.errors.push((node.line, format!("this document's kind must be Cluster, with apiVersion barque.dev/v1, or one of kubeadm's: {kinds}"))),
+                kind @ ("ResetConfiguration" | "UpgradeConfiguration") => {
+                    findings.warnings.push((node.line, format!("{kind} has no effect: barque does not read it")))
+                }
+                _ => findings.errors.push((
+                    node.line,
+                    format!("this document's kind must be Cluster, with apiVersion barque.dev/v1, or one of kubeadm's: {kinds}"),
+                )),
             }
             continue;
         };

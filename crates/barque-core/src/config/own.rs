@@ -216,7 +216,10 @@ pub(super) fn is_ours(document: &Node) -> bool {
 
 pub(super) fn read(documents: &[Rc<Node>], findings: &mut Findings) -> Config {
     if let Some(second) = documents.get(1) {
-        findings.errors.push((second.line, "barque's file has one document. A component's settings go under spec.kubelet, spec.kubeProxy or spec.scheduler".into()));
+        findings.errors.push((
+            second.line,
+            "barque's file has one document. A component's settings go under spec.kubelet, spec.kubeProxy or spec.scheduler".into(),
+        ));
         return Config::default();
     }
     let read = Reader { findings, is_strict: true, documents: CLUSTER }

@@ -46,7 +46,9 @@ fn backups_are_taken_copied_and_pruned(&Cluster { masters: masters @ [m1, m2, _]
         m2.sh("barque backup create --to /mnt/backups").fails(2, &["needs --recipient or --passphrase-file"]);
         m2.sh("barque backup create --to s3://vault --passphrase-file /etc/hostname")
             .fails(2, &["metadata service is asked only on request"]);
-        let copy = m2.sh("age-keygen -o /root/key 2>/dev/null; barque backup create --to /mnt/backups --recipient $(age-keygen -y /root/key) -o json").json()["copy"].clone();
+        let copy =
+            m2.sh("age-keygen -o /root/key 2>/dev/null; barque backup create --to /mnt/backups --recipient $(age-keygen -y /root/key) -o json").json()["copy"]
+                .clone();
         assert_eq!(m2.sh(&format!("age -d -i /root/key {copy} | tar --zstd -t | xargs")).ok(), "backup.json etcd.db");
         m2.sh(&format!("barque backup verify {copy} --identity /root/key")).ok();
         m2.sh(&format!("barque backup verify {copy}")).fails(1, &["--identity"]);

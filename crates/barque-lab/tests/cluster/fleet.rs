@@ -55,7 +55,8 @@ fn a_fleet_is_checked_upgraded_and_taken_down() {
             format!(r#"{patch} '{{"requests": {{"counts": {{"ca": 1}}}}}}'"#),
         ] {
             until("it is refused", || {
-                hub.sh(&format!("{{ kubectl --kubeconfig /root/held {action} 2>&1 || true; }} | grep -i -e forbidden -e 'only the version'")).result()
+                hub.sh(&format!("{{ kubectl --kubeconfig /root/held {action} 2>&1 || true; }} | grep -i -e forbidden -e 'only the version'"))
+                    .result()
             });
         }
     });

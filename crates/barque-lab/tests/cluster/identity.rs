@@ -71,7 +71,8 @@ fn masters_share_one_identity() {
     });
 
     step("m2's key is replaced and its API server killed", || {
-        let stray = m2.sh(&format!("cd /tmp; {STRAY_KEY}; pid=$(pgrep -x kube-apiserver); cp sa.key sa.pub {DATA}/pki/; kill -KILL $pid; cat sa.key")).ok();
+        let stray =
+            m2.sh(&format!("cd /tmp; {STRAY_KEY}; pid=$(pgrep -x kube-apiserver); cp sa.key sa.pub {DATA}/pki/; kill -KILL $pid; cat sa.key")).ok();
         until("the restart is reported", || {
             ensure!(own_report(m2)?["components"]["kube-apiserver"]["restarts"] == 1);
             Ok(())

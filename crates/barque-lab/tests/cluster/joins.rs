@@ -61,9 +61,17 @@ fn bad_joins_change_nothing_and_dead_ones_expire() {
 
     step("init checks the host before it changes anything", || {
         haproxy(m4, "listen squatter\n bind :2379\n server none 127.0.0.1:1");
-        m4.sh(&format!("mkdir -p {DATA}/etcd/member; barque init --apiserver-advertise-address 10.77.0.44 --service-cidr 10.77.0.0/16"))
-            .fails(1, &["port 2379", "10.77.0.44 is not an address of this host", "etcd/member", "service range 10.77.0.0/16 contains the node's address"]);
-        m4.sh("mkdir /mnt/small; mount -t tmpfs -o size=50m tmpfs /mnt/small; faketime 1970-01-02 barque init --data-dir /mnt/small").fails(1, &["50 MiB free", "clock says 1970"]);
+        m4.sh(&format!("mkdir -p {DATA}/etcd/member; barque init --apiserver-advertise-address 10.77.0.44 --service-cidr 10.77.0.0/16")).fails(
+            1,
+            &[
+                "port 2379",
+                "10.77.0.44 is not an address of this host",
+                "etcd/member",
+                "service range 10.77.0.0/16 contains the node's address",
+            ],
+        );
+        m4.sh("mkdir /mnt/small; mount -t tmpfs -o size=50m tmpfs /mnt/small; faketime 1970-01-02 barque init --data-dir /mnt/small")
+            .fails(1, &["50 MiB free", "clock says 1970"]);
         m4.sh("unshare --uts sh -c 'busybox hostname Web_1; barque init'").fails(2, &["Web_1", "--node-name"]);
         m4.wipe();
         m4.power_on();
@@ -114,7 +122,8 @@ fn bad_joins_change_nothing_and_dead_ones_expire() {
     step("a joiner that the others cannot reach is told so", || {
         m2.sh(&format!("ip address add 10.78.0.2/24 dev eth0; {command} --apiserver-advertise-address 10.78.0.2"))
             .fails(1, &["cannot reach this host at 10.78.0.2", "m1: port 6443"]);
-        m2.sh(&format!("nft 'add table inet f; add chain inet f i {{ type filter hook input priority 0; }}; add rule inet f i tcp dport 2380 drop'; {command}")).fails(1, &["m1: port 2380: no answer"]);
+        m2.sh(&format!("nft 'add table inet f; add chain inet f i {{ type filter hook input priority 0; }}; add rule inet f i tcp dport 2380 drop'; {command}"))
+            .fails(1, &["m1: port 2380: no answer"]);
         m2.sh(&format!("nft delete table inet f; [ ! -e {DATA} ]")).ok();
         assert_eq!(members(m1).unwrap(), (1, 0));
     });
@@ -122,7 +131,10 @@ fn bad_joins_change_nothing_and_dead_ones_expire() {
     // etcd is replaced by a script that stops at the moment under test, and later by the real one.
     let stall_etcd = |host: &Host, action: &str| {
         host.sh("mkdir -p /opt/programs; ln -sf /opt/kit/bin/kube* /opt/programs/").ok();
-        host.write("/opt/programs/etcd", format!("#!/bin/sh\n[ \"$1\" = --version ] || [ -e /opt/mended ] || {{ {action}; }}\nexec /opt/kit/bin/etcd \"$@\"\n"));
+        host.write(
+            "/opt/programs/etcd",
+            format!("#!/bin/sh\n[ \"$1\" = --version ] || [ -e /opt/mended ] || {{ {action}; }}\nexec /opt/kit/bin/etcd \"$@\"\n"),
+        );
         host.sh("chmod +x /opt/programs/etcd").ok();
         format!("{command} --bin-dir /opt/programs")
     };

@@ -235,7 +235,10 @@ fn hosts_come_and_go(site @ &Site { laptop, nodes: [_, m2, m3, w1, w2], .. }: &S
         site.await_nodes("m1 w1");
     });
     step("a file that lists only new masters founds no rival", || {
-        laptop.write("/root/moved.yaml", "apiVersion: barque.dev/v1\nkind: Cluster\nmetadata: {name: prod}\nspec: {ssh: {user: ops}, masters: [10.77.0.12]}");
+        laptop.write(
+            "/root/moved.yaml",
+            "apiVersion: barque.dev/v1\nkind: Cluster\nmetadata: {name: prod}\nspec: {ssh: {user: ops}, masters: [10.77.0.12]}",
+        );
         laptop
             .sh("barque apply -f /root/moved.yaml --prune")
             .fails(2, &["the cluster prod still answers", "found a rival"]);

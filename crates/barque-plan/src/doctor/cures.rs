@@ -83,9 +83,11 @@ pub fn two_clusters() -> Vec<Step> {
 
 pub fn other_ca(survey: &Survey, server: &Server) -> Vec<Step> {
     match survey.facts.distribution() {
-        _ if survey.servers.iter().all(|other| other.flaw == server.flaw) => vec![say(
-            "No server matches this kubeconfig: get a current one from a master, or check what intercepts TLS",
-        )],
+        _ if survey.servers.iter().all(|other| other.flaw == server.flaw) => {
+            vec![say(
+                "No server matches this kubeconfig: get a current one from a master, or check what intercepts TLS",
+            )]
+        }
         Barque => wake_agents(&[server]),
         _ => two_clusters(),
     }

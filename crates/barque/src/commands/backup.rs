@@ -179,10 +179,12 @@ async fn create(context: &Context, records: &Records, copy: Option<(Place, Lock)
     };
     let text = match &shipped {
         Some(copy) => format!("Wrote {}\nand its encrypted copy {copy}", path.display()),
-        None => format!(
-            "Wrote {}\nIt holds the cluster's keys in the clear. For a copy that may leave this host, pass --to.",
-            path.display()
-        ),
+        None => {
+            format!(
+                "Wrote {}\nIt holds the cluster's keys in the clear. For a copy that may leave this host, pass --to.",
+                path.display()
+            )
+        }
     };
     context.print(&json!({"file": path, "copy": shipped, "taken": label.taken}), &text);
     Ok(())

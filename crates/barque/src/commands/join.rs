@@ -96,15 +96,21 @@ pub async fn run(context: &Context, args: Args) -> Result<()> {
     let args = args.with_config()?;
     let way = discover::Way::of(&args)?;
     let key = match (args.role(), &args.certificate_key) {
-        (Role::Master, None) => bail!(Invalid("a master needs --certificate-key. `barque token create --control-plane`, on a master, prints the whole command".into())),
-        (Role::Worker, _) if args.host.no_kubelet => bail!(Invalid("--no-kubelet is for masters: a worker is there to run pods".into())),
+        (Role::Master, None) => {
+            bail!(Invalid("a master needs --certificate-key. `barque token create --control-plane`, on a master, prints the whole command".into()))
+        }
+        (Role::Worker, _) if args.host.no_kubelet => {
+            bail!(Invalid("--no-kubelet is for masters: a worker is there to run pods".into()))
+        }
         (role, key) => key.as_ref().filter(|_| role == Role::Master),
     };
     let earlier = match context.own_node()? {
-        Some(Node::Worker(records)) if args.rejoin => {
-            Some(Node::Worker(Box::new(worker::rejoin(*records, &discover::Way::of(&args)?.follow(&args).await?).await?)))
+        Some(Node::Worker(records)) if args.rejoin => Some(Node::Worker(Box::new(
+            worker::rejoin(*records, &discover::Way::of(&args)?.follow(&args).await?).await?,
+        ))),
+        _ if args.rejoin => {
+            bail!(Invalid("this host is not a worker, so it cannot rejoin. Leave --rejoin out, after `barque node remove` of its name".into()))
         }
-        _ if args.rejoin => bail!(Invalid("this host is not a worker, so it cannot rejoin. Leave --rejoin out, after `barque node remove` of its name".into())),
         _ => earlier_join(context, &args).await?,
     };
     let enrolment = match earlier {
@@ -134,10 +140,12 @@ pub async fn run(context: &Context, args: Args) -> Result<()> {
         (node_health::await_node(&node).await?, &node.record().host, node.settings()?.servers.len());
     let text = match (args.role(), masters) {
         (Role::Worker, _) => format!("{} has joined as a worker. {state}", host.name),
-        (Role::Master, 2) => format!(
-            "{} is now one of 2 masters. {state} Two masters survive the loss of neither: add a third.",
-            host.name
-        ),
+        (Role::Master, 2) => {
+            format!(
+                "{} is now one of 2 masters. {state} Two masters survive the loss of neither: add a third.",
+                host.name
+            )
+        }
         (Role::Master, _) => format!("{} is now one of {masters} masters. {state}", host.name),
     };
     let verdict = if args.control_plane { Some(doctor::verdict(context).await) } else { None };

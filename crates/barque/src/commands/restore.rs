@@ -81,7 +81,12 @@ pub async fn run(context: &Context, args: Args) -> Result<()> {
         let apis: Vec<Endpoint> = others.iter().map(|former| former.api().into()).collect();
         let answering =
             join_all(apis.iter().map(|api| this_host::api_answers_at(Some(api)))).await.into_iter().flatten().next();
-        let finding = answering.map(|api| Finding::fatal("existing-cluster", format!("a Kubernetes API answers at {api}, where a master of this cluster was. If it is this cluster, stop it first or pass --rehearsal")));
+        let finding = answering.map(|api| {
+            Finding::fatal(
+                "existing-cluster",
+                format!("a Kubernetes API answers at {api}, where a master of this cluster was. If it is this cluster, stop it first or pass --rehearsal"),
+            )
+        });
         this_host::enforce(finding.into_iter().collect(), &args.checks)?;
     }
     let loss = match args.rehearsal {

@@ -119,7 +119,10 @@ async fn await_served(api: &Api, generation: i64) -> Result<Vec<Name>> {
         let away: Vec<&MasterStatus> = active().filter(|master| master.report.is_none()).collect();
         for master in &away {
             if certs::served_at(&master.api).await.is_ok_and(|served| !served.names.iter().eq(cluster.names.keys())) {
-                return Ok(waiting.on(format!("{} still serves its old certificate, because its agent is not running. The change is saved: start that agent", master.name)));
+                return Ok(waiting.on(format!(
+                    "{} still serves its old certificate, because its agent is not running. The change is saved: start that agent",
+                    master.name
+                )));
             }
         }
         Ok(Attempt::Done(away.iter().map(|master| master.name.clone()).collect()))

@@ -111,7 +111,11 @@ pub fn the_cas_are_rotated(cluster: &Cluster) {
     for master in masters {
         assert!(Client::new(cluster.w1, &old, &api_of(master)).get("/api").is_err());
         let call = |folder: &str, leaf: &str, target: &str| {
-            m1.sh(&format!("curl -ks -o /dev/null -w '%{{http_code}}' -H 'X-Remote-User: someone' --cert {folder}/{leaf}.crt --key {folder}/{leaf}.key https://{}:{target} || true", master.address)).ok()
+            m1.sh(&format!(
+                "curl -ks -o /dev/null -w '%{{http_code}}' -H 'X-Remote-User: someone' --cert {folder}/{leaf}.crt --key {folder}/{leaf}.key https://{}:{target} || true",
+                master.address
+            ))
+            .ok()
         };
         for (leaf, target) in [
             ("admin", "6443/api"),

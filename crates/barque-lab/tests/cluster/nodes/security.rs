@@ -34,7 +34,8 @@ pub fn a_worker_gains_nothing(&Cluster { m1, w1, command, .. }: &Cluster) {
     let as_node = format!("kubectl --kubeconfig {DATA}/kubelet.conf");
     let verdict = |kubectl: &str, subject: &str, names: &str| {
         let extension = if names.is_empty() { String::new() } else { format!("-addext subjectAltName={names}") };
-        let request = w1.sh(&format!("openssl req -new -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -keyout /dev/null -subj {subject} {extension} | base64 -w0")).ok();
+        let request =
+            w1.sh(&format!("openssl req -new -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -keyout /dev/null -subj {subject} {extension} | base64 -w0")).ok();
         let (signer, usage) = if names.is_empty() {
             ("kube-apiserver-client-kubelet", "client auth")
         } else {

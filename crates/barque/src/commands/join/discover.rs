@@ -39,10 +39,12 @@ pub(super) struct Found {
 /// The API server gives no reason for a 401.
 pub(super) fn refusal(error: api::Error, token: &BootstrapToken) -> anyhow::Error {
     match error.code() {
-        Some(401) => anyhow!(
-            "the cluster refuses the token {}: it has expired or was deleted, or its secret is mistyped. Make a new one with `barque token create`",
-            token.id
-        ),
+        Some(401) => {
+            anyhow!(
+                "the cluster refuses the token {}: it has expired or was deleted, or its secret is mistyped. Make a new one with `barque token create`",
+                token.id
+            )
+        }
         _ => error.into(),
     }
 }

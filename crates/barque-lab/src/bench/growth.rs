@@ -1,5 +1,7 @@
 //! How barque's work grows with the nodes and the Secrets, on one master.
 
+use std::time::Duration;
+
 use serde_json::{Value, json};
 
 use super::cluster::idle;
@@ -9,6 +11,7 @@ use crate::kubeadm::LAB_KUBELET;
 use crate::{Client, Host, Lab, until};
 
 const AT_ONCE: usize = 8;
+const QUIET: Duration = Duration::from_secs(2);
 const AUDIT: &str = "apiVersion: audit.k8s.io/v1
 kind: Policy
 omitStages: [RequestReceived]
@@ -54,6 +57,25 @@ fn node(number: usize) -> Value {
     json!({"metadata": metadata, "spec": {"unschedulable": true}, "status": status})
 }
 
+/// The stock controllers edit each new Node several times, at 20 requests a second.
+fn await_quiet(admin: &Client) {
+    let versions = || {
+        let nodes = admin.get("/api/v1/nodes").unwrap();
+        nodes["items"]
+            .as_array()
+            .unwrap()
+            .iter()
+            .map(|node| node["metadata"]["resourceVersion"].clone())
+            .collect::<Vec<_>>()
+    };
+    until("the controllers have done with the new nodes", || {
+        let before = versions();
+        std::thread::sleep(QUIET);
+        anyhow::ensure!(versions() == before, "some still change");
+        Ok(())
+    });
+}
+
 /// Seconds, and peak resident MiB. `doctor` may find faults, and still counts.
 fn cost(host: &Host<'_>, command: &str) -> (f64, f64) {
     let timed = format!("/usr/bin/time -q -f '%e %M' -o /tmp/cost barque {command} >/tmp/output || [ -s /tmp/output ]");
@@ -84,6 +106,7 @@ fn with_nodes(readings: &mut Readings, m1: &Host<'_>, admin: &Client) {
         until("every node has a route", || {
             m1.sh(&format!("[ $(ip route | grep -c ' via 10\\.1[23]') -ge {to} ]")).result()
         });
+        await_quiet(admin);
         let by = format!("{to:4} nodes");
         let (memory, percent, lists) = idle(m1, lists);
         readings.note("Growth: idle memory (MiB)", &by, memory);

@@ -50,14 +50,24 @@ impl Drop for Workbench {
     }
 }
 
-pub fn records(layout: &Layout, node: NodeRecord, state: ClusterState, identity: &Identity) -> Result<Records> {
+/// Makes this host the only master of `state`, with the data on the bench.
+pub async fn install(
+    context: &Context,
+    node: NodeRecord,
+    state: ClusterState,
+    identity: &Identity,
+    bench: Workbench,
+) -> Result<Records> {
+    let node = NodeRecord { programs: context.programs_over(node.programs.clone())?, ..node };
     let state = seal::with_identity(state, identity)?;
     let identity = state.masters.first().context("the new state has no master")?.identity.clone();
-    Ok(Records::new(layout, node, StateCopy { state, identity, has_joined: true }))
+    let records = Records::new(&context.layout, node, StateCopy { state, identity, has_joined: true });
+    commit(&records, &bench.snapshot()).await?;
+    Ok(records)
 }
 
 /// Until the records are written, the host's own data is untouched. From then on its agent finishes the job.
-pub async fn commit(records: &Records, snapshot: &Path) -> Result<()> {
+async fn commit(records: &Records, snapshot: &Path) -> Result<()> {
     let (layout, state, host) = (&records.layout, &records.copy.state, records.host());
     let needed = [Program::of_node(&records.node, state.spec.network.kube_proxy), vec![Program::Etcdutl]].concat();
     let programs = records.shelf().get_all(&needed, &ui::Downloads::default()).await?;

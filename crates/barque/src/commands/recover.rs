@@ -13,7 +13,7 @@ use barque_cluster::store::Store;
 use barque_cluster::wait::{self, Attempt};
 use barque_core::Invalid;
 use barque_core::identity::Identity;
-use barque_core::node::{Host, NodeRecord};
+use barque_core::node::Host;
 use barque_core::state::ClusterState;
 use barque_host::process::{Process, marked_command};
 use barque_host::{facts, files, logs};
@@ -100,14 +100,7 @@ pub async fn run(context: &Context, args: Args) -> Result<()> {
         bail!("the cluster has a quorum again, so nothing was changed");
     }
     let state = epoch::next(newest, &node.host, 0, Timestamp::now());
-    let records = rebirth::records(
-        &context.layout,
-        NodeRecord { programs: context.programs_over(node.programs.clone())?, ..node },
-        state,
-        &identity,
-    )?;
-    rebirth::commit(&records, &bench.snapshot()).await?;
-    drop(bench);
+    let records = rebirth::install(context, node, state, &identity, bench).await?;
     rebirth::start(context, records, "recovered").await
 }
 

@@ -3,7 +3,7 @@
 use std::fs::File;
 
 use anyhow::{Result, bail};
-use barque_agent::records::{self, Node, Records};
+use barque_agent::records::{self, Node};
 use barque_core::Invalid;
 use barque_core::backup::Manifest;
 use barque_core::names::Endpoint;
@@ -103,14 +103,7 @@ pub async fn run(context: &Context, args: Args) -> Result<()> {
         return Ok(());
     }
     ui::confirm(loss, context.agreed())?;
-    let records: Records = rebirth::records(
-        &context.layout,
-        NodeRecord { programs: context.programs_over(node.programs.clone())?, ..node },
-        state,
-        &identity,
-    )?;
-    rebirth::commit(&records, &bench.snapshot()).await?;
-    drop(bench);
+    let records = rebirth::install(context, node, state, &identity, bench).await?;
     rebirth::start(context, records, "restored").await
 }
 

@@ -34,6 +34,7 @@ pub enum Command {
     },
     /// List this master's backups and the cluster's copies, or those in one place
     List {
+        /// A folder, or s3://BUCKET/FOLDER
         #[arg(value_parser = place)]
         place: Option<Place>,
         #[command(flatten)]

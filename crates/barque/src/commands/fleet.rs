@@ -33,6 +33,7 @@ pub enum Command {
     Doctor,
     /// Upgrade barque's members one at a time, and stop at the first that is unhealthy
     Upgrade {
+        /// The version of Kubernetes, such as 1.34.3
         version: Version,
         /// Only these members, in this order
         #[arg(long, value_name = "NAME", value_delimiter = ',')]

@@ -53,7 +53,10 @@ pub async fn run(context: &Context, args: Args) -> Result<()> {
     let path = layout.log(args.component);
     if !path.try_exists().unwrap_or(true) {
         if !layout.node_record().exists() {
-            bail!(Invalid(format!("{} holds no node", layout.root().display())));
+            bail!(Invalid(format!(
+                "{} holds no node. Run this on the node, as root if barque runs as root there",
+                layout.root().display()
+            )));
         }
         bail!("{} has not run here yet; `{}` says why", args.component, context.command("status"));
     }

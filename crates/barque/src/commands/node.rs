@@ -28,6 +28,7 @@ const DEADLINE: Duration = Duration::from_secs(90);
 pub enum Command {
     /// Drain a node, alive or dead, and delete it; a master also leaves etcd and the certificates
     Remove {
+        /// The node, as `status` names it
         name: Name,
         /// How long to wait for pods to be evicted
         #[arg(long, value_name = "TIME", default_value = "5m", value_parser = barque_core::config::duration)]

@@ -19,14 +19,16 @@ use crate::ui;
 pub enum Command {
     /// Add a user, and print a token once. A user has only the rights that you grant
     Add {
+        /// The name that RBAC bindings refer to
         #[arg(value_parser = check_name)]
         name: String,
         /// A group of that user; may be repeated
         #[arg(long = "group", value_name = "NAME", value_delimiter = ',', value_parser = check_name)]
         groups: Vec<String>,
     },
-    /// Remove users; their tokens stop working within 15 s
+    /// Remove users; their tokens stop working after about 10 s
     Remove {
+        /// The users, as `user list` names them
         #[arg(required = true, value_name = "NAME")]
         names: Vec<String>,
     },
@@ -34,6 +36,7 @@ pub enum Command {
     List,
     /// Add the users of known_tokens.csv or basic_auth.csv; a password becomes a bearer token
     Import {
+        /// CSV files with a token or password, a name, an id and groups on each line
         #[arg(required = true, value_name = "FILE")]
         files: Vec<PathBuf>,
         /// Say who would be added, but change nothing

@@ -32,6 +32,7 @@ pub struct AdminAccess {
 
 #[derive(clap::Args)]
 pub struct JoinArgs {
+    /// What to call the member in the fleet
     name: Name,
     #[command(flatten)]
     admin: AdminAccess,
@@ -42,6 +43,7 @@ pub struct JoinArgs {
 
 #[derive(clap::Args)]
 pub struct UnjoinArgs {
+    /// The member, as `fleet list` names it
     name: Name,
     #[command(flatten)]
     admin: AdminAccess,

@@ -28,6 +28,7 @@ pub enum Command {
 
 #[derive(clap::Args)]
 pub struct Args {
+    /// The node, as `status` names it
     name: Name,
     /// How long to wait for the turn, for pods to move, or for the node to return
     #[arg(long, value_name = "TIME", default_value = "30m", value_parser = barque_core::config::duration)]

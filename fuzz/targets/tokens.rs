@@ -7,7 +7,12 @@ use barque_core::{backup, names, users};
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     let text = String::from_utf8_lossy(bytes).into_owned();
-    let _ = (text.parse::<CaPin>(), text.parse::<OpeningKey>(), text.parse::<names::Endpoint>(), text.parse::<users::TokenHash>());
+    let _ = (
+        text.parse::<CaPin>(),
+        text.parse::<OpeningKey>(),
+        text.parse::<names::Endpoint>(),
+        text.parse::<users::TokenHash>(),
+    );
     let _ = (users::read_classic(bytes), backup::Label::read(&text), barque_core::config::duration(&text));
     let token: BootstrapToken = text.parse().or_else(|_| "abcdef.0123456789abcdef".parse()).unwrap();
     assert!(!barque_pki::jws::verify(&token, &text, &text));

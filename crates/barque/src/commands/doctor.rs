@@ -7,9 +7,11 @@ mod session;
 mod survey;
 
 use std::collections::BTreeMap;
+use std::time::Duration;
 
 use anyhow::{Result, bail};
 use barque_agent::control;
+use barque_cluster::wait::{self, Attempt};
 use barque_core::list;
 use barque_core::names::San;
 use barque_plan::doctor::{self, Diagnosis, Finding, Outcome};
@@ -17,6 +19,8 @@ use serde_json::json;
 
 use crate::context::Context;
 use crate::ui;
+
+const ACCOUNT_DEADLINE: Duration = Duration::from_secs(30);
 
 #[derive(clap::Args)]
 #[command(
@@ -40,6 +44,19 @@ async fn diagnose(context: &Context, names: Vec<San>) -> Result<Diagnosis> {
 
 pub async fn diagnose_elsewhere(route: &barque_cluster::route::Route) -> Diagnosis {
     doctor::diagnose(&survey::run(route, Vec::new(), None).await)
+}
+
+/// The doctor asks for a token of an account that the controllers make some seconds after a new cluster starts.
+pub async fn await_account(context: &Context) {
+    let mut waiting = ui::Waiting::new();
+    let made = wait::until(ACCOUNT_DEADLINE, async || {
+        anyhow::Ok(match context.api().await?.get(examine::ACCOUNT).await? {
+            Some(_) => Attempt::Done(()),
+            None => waiting.on("starting the controllers".into()),
+        })
+    });
+    // Without the account, the verdict says that a check was left out.
+    let _ = made.await;
 }
 
 /// The line with which `up`, `init` and a master's `join` end.

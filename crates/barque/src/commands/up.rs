@@ -79,6 +79,7 @@ pub async fn run(context: &Context, args: Args) -> Result<()> {
         context.layout.root().display()
     ));
     enrolment.execute(context).await?;
+    doctor::await_account(context).await;
 
     let first = context.required_master()?;
     let kubeconfig = first.layout.kubeconfig("admin");

@@ -10,6 +10,7 @@ use serde_json::{Value, json};
 
 use super::session::{Session, document};
 
+pub const ACCOUNT: &str = "/api/v1/namespaces/default/serviceaccounts/default";
 /// No server accepts a token for this audience, other than in a review that names it.
 const AUDIENCE: &str = "barque-doctor";
 /// The server decrypts each Secret, and sends none of its data.
@@ -64,11 +65,8 @@ pub async fn examine(session: &mut Session, server: &mut Server) -> Marks {
     });
 
     let request = json!({"spec": {"audiences": [AUDIENCE], "expirationSeconds": 600}});
-    let token = text(
-        session.post("/api/v1/namespaces/default/serviceaccounts/default/token", &request).await.map(Some),
-        "/status/token",
-    )
-    .map(Secret::from);
+    let token =
+        text(session.post(&format!("{ACCOUNT}/token"), &request).await.map(Some), "/status/token").map(Secret::from);
     let signed = token
         .as_ref()
         .map_err(String::clone)

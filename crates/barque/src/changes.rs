@@ -14,9 +14,11 @@ use jiff::SignedDuration;
 use serde_json::{Value, json};
 
 use crate::context::{Context, cluster_record, persist};
+use crate::interrupt;
 use crate::ui::{self, Waiting};
 
 const POLL: Duration = Duration::from_millis(100);
+const CARRYING_ON: &str = "The masters carry on by themselves. Run this command again to follow them";
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "The change")]
@@ -166,6 +168,7 @@ impl<'a> Desk<'a> {
             .as_ref()
             .filter(|change| change.kind == kind)
             .map_or(before.changes_begun + 1, |change| change.number);
+        let _notice = interrupt::notice(CARRYING_ON.into());
         let (mut ending, mut announced) = (Ending::Done, String::new());
         let followed = self.watch(options.timeout.unsigned_abs(), async |api, found, cluster| {
             let Some(change) =
@@ -222,9 +225,7 @@ impl<'a> Desk<'a> {
         });
         match followed.await {
             Err(error) if error.is::<Stalled>() => {
-                bail!(
-                    "{error}\nThe masters carry on by themselves. Run this command again to follow them; --skip NODE goes on without a node that is off"
-                )
+                bail!("{error}\n{CARRYING_ON}; --skip NODE goes on without a node that is off")
             }
             outcome => outcome.map(|()| ending),
         }

@@ -24,6 +24,7 @@ use futures_util::future::LocalBoxFuture;
 use serde_json::json;
 
 use crate::context::{Context, find_record};
+use crate::interrupt;
 use crate::ui::{self, Waiting};
 
 const DEADLINE: Duration = Duration::from_secs(900);
@@ -209,6 +210,7 @@ impl<'a> Enrolment<'a> {
     }
 
     async fn await_ready(&self, context: &Context) -> Result<()> {
+        let _notice = interrupt::notice(format!("What was started keeps running: see `{}`", context.command("status")));
         let (mut waiting, began) = (Waiting::new(), std::time::Instant::now());
         let ready = wait::until(DEADLINE, async || {
             for layout in &self.layouts {

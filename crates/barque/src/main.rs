@@ -6,6 +6,7 @@ mod cli;
 mod commands;
 mod context;
 mod enrol;
+mod interrupt;
 mod node_health;
 mod options;
 mod rebirth;

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};
 use barque_core::Invalid;
-use indicatif::{MultiProgress, ProgressBar, ProgressFinish, ProgressStyle};
+use indicatif::{MultiProgress, ProgressBar, ProgressDrawTarget, ProgressFinish, ProgressStyle};
 use jiff::SignedDuration;
 
 static BARS: LazyLock<MultiProgress> = LazyLock::new(MultiProgress::new);
@@ -29,6 +29,13 @@ pub fn result(text: &str) {
 pub fn say(text: &str) {
     // With standard error gone there is nobody left to tell.
     let _ = BARS.suspend(|| writeln!(io::stderr(), "{text}"));
+}
+
+/// Takes the progress lines away for good.
+pub fn last_words(text: &str) {
+    let _ = BARS.clear();
+    BARS.set_draw_target(ProgressDrawTarget::hidden());
+    say(text);
 }
 
 pub fn warn(text: &str) {

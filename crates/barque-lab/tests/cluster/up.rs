@@ -39,10 +39,9 @@ fn up_fetches_starts_resumes_and_runs_side_by_side() {
             &format!("{barque} up"),
         );
         assert!(first.stderr.contains("etcd 3.4.16 is old") && first.stdout.contains("runs no pods"), "{first:?}");
-        assert!(
-            first.stdout.lines().last().unwrap().starts_with("Doctor: no faults, no warnings; saw 3 of 3"),
-            "{first:?}"
-        );
+        let verdict = first.stdout.lines().last().unwrap();
+        assert!(verdict.starts_with("Doctor: no faults, no warnings; saw 3 of 3"), "{first:?}");
+        assert!(verdict.ends_with("checks passed."), "{first:?}");
         let printed: Vec<&str> = first.stdout.lines().filter_map(|line| line.strip_prefix("  ")).collect();
         let [create, status, down, export] = printed[..] else { panic!("{printed:?}") };
         assert_eq!(run(create).ok(), "namespace/demo created");
@@ -51,6 +50,13 @@ fn up_fetches_starts_resumes_and_runs_side_by_side() {
         run(down).ok();
         host.sh("not pgrep -u 4242 -r R,S,D").ok();
         run(status).fails(1, &["not running", " up`"]);
+    });
+
+    step("Ctrl-C ends up, which says that the masters keep running", || {
+        let started = "timeout 60 sh -c 'until pgrep -u 4242 -r R,S,D kube-apiserver; do sleep 0.05; done'";
+        run(&format!("{barque} up & {started}; kill -INT $!; wait $!")).fails(130, &["keeps running", " status`"]);
+        run(&format!("{barque} status; {barque} down")).ok();
+        host.sh("not pgrep -u 4242 -r R,S,D").ok();
     });
 
     step("up again resumes with the data, from the cache alone", || {

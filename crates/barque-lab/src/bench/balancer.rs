@@ -7,7 +7,10 @@ use std::time::{Duration, Instant};
 use super::Readings;
 use crate::{Lab, haproxy, until};
 
-const LENGTH: Duration = Duration::from_secs(4);
+/// The balancers take short turns, because a virtual machine's speed drifts within seconds.
+const TURN: Duration = Duration::from_millis(500);
+const TURNS: u32 = 16;
+const BALANCERS: [(&str, u16); 2] = [("HAProxy", 7001), ("barque", 7002)];
 const CONNECTIONS: usize = 16;
 
 fn echo(listener: &TcpListener) {
@@ -20,7 +23,7 @@ fn echo(listener: &TcpListener) {
     }
 }
 
-/// Every exchange's time in microseconds, sorted. Each connection sends `size` bytes and waits for them to return.
+/// Every exchange's time in microseconds, for one turn. Each connection sends `size` bytes and waits for them to return.
 fn exchanges(port: u16, size: usize) -> Vec<u128> {
     let one = || {
         let (mut stream, mut buffer, began) =
@@ -31,18 +34,28 @@ fn exchanges(port: u16, size: usize) -> Vec<u128> {
             stream.write_all(&buffer).and_then(|()| stream.read_exact(&mut buffer)).unwrap();
             sent.elapsed().as_micros()
         };
-        std::iter::repeat_with(exchange).take_while(|_| began.elapsed() < LENGTH).collect::<Vec<_>>()
+        std::iter::repeat_with(exchange).take_while(|_| began.elapsed() < TURN).collect::<Vec<_>>()
     };
-    let mut all: Vec<u128> = std::thread::scope(|scope| {
+    std::thread::scope(|scope| {
         (0..CONNECTIONS)
             .map(|_| scope.spawn(one))
             .collect::<Vec<_>>()
             .into_iter()
             .flat_map(|thread| thread.join().unwrap())
             .collect()
-    });
-    all.sort_unstable();
-    all
+    })
+}
+
+/// Each balancer's times over all its turns, sorted.
+fn in_turns(size: usize) -> [Vec<u128>; 2] {
+    let mut times = [Vec::new(), Vec::new()];
+    for _ in 0..TURNS {
+        for (times, (_, port)) in times.iter_mut().zip(BALANCERS) {
+            times.extend(exchanges(port, size));
+        }
+    }
+    times.iter_mut().for_each(|times| times.sort_unstable());
+    times
 }
 
 pub(super) fn measure(readings: &mut Readings) {
@@ -56,10 +69,11 @@ pub(super) fn measure(readings: &mut Readings) {
     host.sh(r#"barque certs generate --cert-dir /tmp/pki; jq -n --rawfile ca /tmp/pki/ca.crt '{format: 1, data: {$ca, servers: ["127.0.0.1:7000"]}}' >/tmp/list
         setsid -f barque proxy --listen 127.0.0.1:7002 --backends /tmp/list &>/dev/null"#).ok();
     until("the balancer listens", || host.sh("ss -Hltn sport = :7002 | grep LISTEN").result());
-    for (by, port) in [("HAProxy", 7001), ("barque", 7002)] {
-        let (small, large) = host.within_network(|| (exchanges(port, 1 << 10), exchanges(port, 64 << 10)));
-        readings.note("Balancer: 1 KiB exchanges (1,000/s)", by, small.len() as f64 / LENGTH.as_secs_f64() / 1000.0);
+    let (small, large) = host.within_network(|| (in_turns(1 << 10), in_turns(64 << 10)));
+    let seconds = (TURN * TURNS).as_secs_f64();
+    for (((by, _), small), large) in BALANCERS.into_iter().zip(small).zip(large) {
+        readings.note("Balancer: 1 KiB exchanges (1,000/s)", by, small.len() as f64 / seconds / 1000.0);
         readings.note("Balancer: their p99 (ms)", by, small[small.len() * 99 / 100] as f64 / 1000.0);
-        readings.note("Balancer: 64 KiB exchanges (MiB/s)", by, large.len() as f64 / 16.0 / LENGTH.as_secs_f64());
+        readings.note("Balancer: 64 KiB exchanges (MiB/s)", by, large.len() as f64 / 16.0 / seconds);
     }
 }

@@ -23,6 +23,7 @@ use barque_plan::{commands, node_settings, stamps, supervise};
 use crate::agent::{Agent, Keys};
 use crate::base::{Access, brief, update};
 use crate::render::Renderer;
+use crate::repair;
 use crate::slots::Slots;
 
 const LINGER: Duration = Duration::from_secs(6);
@@ -225,6 +226,10 @@ impl NodeLoop<'_> {
     fn supervise(&mut self, rendered: bool, current: bool) {
         let agent = self.agent;
         let (copy, host, observed) = (agent.copy.borrow(), agent.host(), self.slots.observe());
+        let founds = copy.state.is_founding() && copy.state.former.is_empty();
+        if founds && observed.get(&Component::Etcd).is_some_and(|etcd| !etcd.running) {
+            agent.note("etcd's first start", repair::founding::clear_false_start(agent));
+        }
         let joining = agent.joining.borrow();
         let etcd = match joining.is_unlisted {
             true => EtcdStart::NotAdmitted,
@@ -242,7 +247,7 @@ impl NodeLoop<'_> {
             halted: matches!(agent.standing(), Standing::Halted(_)),
             rendered,
             current,
-            founds_alone: copy.state.is_founding() && copy.state.former.is_empty() && copy.state.masters.len() == 1,
+            founds_alone: founds && copy.state.masters.len() == 1,
             may_disrupt: agent.link.borrow().as_ref().is_ok_and(|link| turn::may_disrupt(host, &link.snapshot)),
             rests: turn::rests(host, &copy.state),
             must_hand_over: agent.report.borrow().leads_etcd && copy.state.active().count() > 1,

@@ -1,6 +1,7 @@
 //! What an agent mends by itself, beyond its files.
 
 pub(crate) mod address;
+pub(crate) mod founding;
 pub(crate) mod member;
 pub(crate) mod space;
 

@@ -9,6 +9,7 @@ pub mod dns;
 pub mod doctor;
 pub mod enrol;
 pub mod epoch;
+pub mod etcd_log;
 pub mod files;
 pub mod fleet;
 pub mod haproxy;

@@ -54,6 +54,22 @@ fn four_masters_join_at_once_through_a_balancer_that_cannot_hairpin() {
     });
 }
 
+/// Puts a script before etcd that does `action` until /opt/mended exists. Returns the flag that names it.
+fn wrap_etcd(host: &Host, action: &str) -> &'static str {
+    host.sh("mkdir -p /opt/programs; ln -sf /opt/kit/bin/kube* /opt/programs/").ok();
+    host.write(
+        "/opt/programs/etcd",
+        format!("#!/bin/sh\n[ \"$1\" = --version ] || [ -e /opt/mended ] || {{ {action}; }}\nexec /opt/kit/bin/etcd \"$@\"\n"),
+    );
+    host.sh("chmod +x /opt/programs/etcd").ok();
+    "--bin-dir /opt/programs"
+}
+
+/// The three records with which etcd creates its log. Each has its length before it, and is padded to eight bytes.
+fn opening_records(log: &[u8]) -> &[u8] {
+    &log[..(0..3).fold(0, |start, _| start + 8 + usize::from(log[start]).next_multiple_of(8))]
+}
+
 #[test]
 fn bad_joins_change_nothing_and_dead_ones_expire() {
     let lab = Lab::start();
@@ -79,15 +95,20 @@ fn bad_joins_change_nothing_and_dead_ones_expire() {
         m1.sh(&format!("[ ! -e {DATA} ]")).ok();
     });
 
-    let command = step("init is killed, and a rerun finishes it", || {
-        let first = m1.start("exec barque init --no-kubelet");
-        until("it has written its records", || m1.sh(&format!("[ -e {DATA}/etcd/member ]")).result());
+    let command = step("init dies before etcd has written its first member, and a rerun finishes it", || {
+        // The frozen agent never learns that etcd got further than the log is cut back to.
+        let first = m1.start(&format!("exec barque init --no-kubelet {}", wrap_etcd(m1, "kill -STOP $PPID")));
+        let log = format!("{DATA}/etcd/member/wal/0000000000000000-0000000000000000.wal");
+        until("etcd has made its log", || m1.sh(&format!("[ -e {log} ]")).result());
         m1.power_off();
         assert_ne!(first.wait().code, Some(0));
         m1.power_on();
+        m1.write(&log, opening_records(&std::fs::read(m1.path(&log)).unwrap()));
+        m1.sh(&format!("truncate --size 64000000 {log}; rm {DATA}/etcd/member/snap/db")).ok();
         let ca = m1.read(&format!("{DATA}/pki/ca.crt"));
         m1.sh("barque init --service-cidr 10.100.0.0/16").fails(2, &["already a master"]);
         let command = init(m1, "");
+        await_status(m1, "etcd's first start was cut off");
         assert_eq!(m1.read(&format!("{DATA}/pki/ca.crt")), ca);
         command
     });
@@ -128,16 +149,7 @@ fn bad_joins_change_nothing_and_dead_ones_expire() {
         assert_eq!(members(m1).unwrap(), (1, 0));
     });
 
-    // etcd is replaced by a script that stops at the moment under test, and later by the real one.
-    let stall_etcd = |host: &Host, action: &str| {
-        host.sh("mkdir -p /opt/programs; ln -sf /opt/kit/bin/kube* /opt/programs/").ok();
-        host.write(
-            "/opt/programs/etcd",
-            format!("#!/bin/sh\n[ \"$1\" = --version ] || [ -e /opt/mended ] || {{ {action}; }}\nexec /opt/kit/bin/etcd \"$@\"\n"),
-        );
-        host.sh("chmod +x /opt/programs/etcd").ok();
-        format!("{command} --bin-dir /opt/programs")
-    };
+    let stall_etcd = |host: &Host, action: &str| format!("{command} {}", wrap_etcd(host, action));
     step("a joiner whose etcd keeps failing withdraws, and a rerun succeeds", || {
         let command = stall_etcd(m2, "echo 'Error: the disk is on fire'; exit 1");
         m2.sh(&command).fails(1, &["withdrew", "the disk is on fire"]);

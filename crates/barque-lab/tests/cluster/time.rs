@@ -16,7 +16,8 @@ fn served_expiry(from: &Host, master: &Host) -> anyhow::Result<String> {
 #[test]
 #[ignore = "long: scripts/test -- --ignored"]
 fn short_certificates_renew_themselves_and_expired_ones_recover() {
-    let lab = Lab::start();
+    // The certificates expire by the clock, however little of the cores another cluster leaves.
+    let lab = Lab::alone();
     let [m1, m2, m3, w1] = &[("m1", 1), ("m2", 2), ("m3", 3), ("w1", 11)].map(|(name, number)| lab.host(name, number));
     let masters = [m1, m2, m3];
     let [for_workers, for_masters] = init_node(m1, config(m1, "", "certificates: {lifetime: 1m}"));

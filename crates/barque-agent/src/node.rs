@@ -226,7 +226,7 @@ impl NodeLoop<'_> {
     fn supervise(&mut self, rendered: bool, current: bool) {
         let agent = self.agent;
         let (copy, host, observed) = (agent.copy.borrow(), agent.host(), self.slots.observe());
-        let founds = copy.state.is_founding() && copy.state.former.is_empty();
+        let founds = copy.state.is_founding_from_nothing();
         if founds && observed.get(&Component::Etcd).is_some_and(|etcd| !etcd.running) {
             agent.note("etcd's first start", repair::founding::clear_false_start(agent));
         }

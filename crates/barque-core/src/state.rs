@@ -51,6 +51,11 @@ impl ClusterState {
         self.generation == 0
     }
 
+    /// A later epoch is founded on restored data, never on none.
+    pub fn is_founding_from_nothing(&self) -> bool {
+        self.is_founding() && self.former.is_empty()
+    }
+
     /// The settings for the components that `stage` restarts. With no node, for one that has not moved.
     pub fn spec_for(&self, stage: Stage, node: Option<&Name>) -> &ClusterSpec {
         let is_moved =

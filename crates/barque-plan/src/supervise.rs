@@ -34,8 +34,7 @@ pub fn etcd_start(state: &ClusterState, host: &Host, has_data: bool, admitted: O
         (None, _) => EtcdStart::NotAdmitted,
         // Even unconfirmed: a joiner that was promoted may be needed for the quorum that confirms it.
         _ if has_data => EtcdStart::Resume,
-        // A later epoch is founded on restored data, never on none.
-        _ if state.is_founding() && state.former.is_empty() => EtcdStart::Found(state.active().cloned().collect()),
+        _ if state.is_founding_from_nothing() => EtcdStart::Found(state.active().cloned().collect()),
         (Some(Phase::Joining | Phase::Active), Some(members)) => EtcdStart::Join(members.to_vec()),
         (Some(Phase::Active), _) => EtcdStart::DataLost,
         _ => EtcdStart::NotAdmitted,

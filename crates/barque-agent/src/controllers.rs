@@ -3,6 +3,7 @@
 //! Every control-plane node runs them against its own API server. Their writes are conditional and follow from a fresh
 //! snapshot, so they need no leader election, and the loss of a control-plane node interrupts none of them.
 
+mod abandoned_lease;
 mod addons;
 mod cluster_info;
 mod cluster_resource;
@@ -21,6 +22,7 @@ use std::convert::Infallible;
 use std::rc::Rc;
 use std::time::Duration;
 
+use abandoned_lease::LeaseReleaser;
 use anyhow::Result;
 use barque_artifacts::ProgramResolver;
 use barque_cluster::api::{Api, Login};
@@ -125,10 +127,12 @@ impl Controllers<'_> {
             etcd: self.etcd.clone(),
             nodes: caches.nodes.subscribe(),
         };
+        let lease = LeaseReleaser { layout, host: &node.host, api, control_plane: self.control_plane.clone() };
         let events = EventPublisher { node_name: &node.host.name, recorded: recorder.subscribe() };
         tokio::select! {
             never = Box::pin(fill(caches, api)) => never,
             never = events.run(api) => never,
+            never = Box::pin(lease.run()) => never,
             never = manifests.run() => never,
             never = Box::pin(pod_index.run()) => never,
             never = api_session::report_watches("watching the cluster", api, recorder) => never,

@@ -83,6 +83,11 @@ impl ClusterState {
         self.is_founding() && self.former.is_empty()
     }
 
+    /// Whether no API server of this new cluster has been ready yet, so that it holds nothing of a user's.
+    pub fn has_never_served(&self) -> bool {
+        !self.has_published_cluster_info && self.former.is_empty()
+    }
+
     /// The settings for the components that `stage` restarts on `node`. If `node` is `None`, these are the settings of
     /// a node that the rollout has not yet reached in that stage.
     pub fn spec_for(&self, stage: Stage, node: Option<&Name>) -> &ClusterSpec {

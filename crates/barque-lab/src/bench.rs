@@ -1,11 +1,15 @@
 //! Measures barque, kubeadm and a start by hand side by side, on the same programs. `scripts/bench` runs it.
 
+mod apply;
 mod balancer;
 mod cluster;
 mod growth;
 mod hosts;
+mod loss;
+mod parallel;
 mod policies;
 mod readings;
+mod rollouts;
 mod start;
 mod virtual_ip;
 
@@ -18,8 +22,12 @@ use self::readings::Readings;
 /// Runs the chosen groups of benchmarks, or all of them if none is named.
 pub fn run(runs: usize, chosen: &[&str]) -> Result<()> {
     type Group = (&'static str, fn(&mut Readings));
-    let groups: [Group; 8] = [
+    let groups: [Group; 12] = [
         ("start", start::measure),
+        ("bundle", start::from_a_bundle),
+        ("apply", apply::of_masters),
+        ("workers", apply::of_workers),
+        ("rollouts", rollouts::measure),
         ("barque", cluster::of_barque),
         ("kubeadm", cluster::of_kubeadm),
         ("adoption", cluster::of_adoption),

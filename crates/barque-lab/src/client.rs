@@ -26,7 +26,7 @@ impl Client {
         Self::build(from, kubeconfig, server, None, Self::builder().http1_only())
     }
 
-    /// The same, but over HTTP/2, as kubectl and client-go speak.
+    /// The same, but over HTTP/2 and with the health check of its connection, as kubectl and client-go have them.
     pub fn over_http2(from: &Host<'_>, kubeconfig: &str, server: &str) -> Self {
         Self::build(from, kubeconfig, server, None, Self::builder())
     }
@@ -48,7 +48,10 @@ impl Client {
 
     fn builder() -> ClientBuilder {
         let _ = rustls::crypto::aws_lc_rs::default_provider().install_default();
-        reqwest::blocking::Client::builder().no_proxy().timeout(Duration::from_secs(5))
+        let pinging = reqwest::Client::builder()
+            .http2_keep_alive_interval(Duration::from_secs(30))
+            .http2_keep_alive_timeout(Duration::from_secs(15));
+        ClientBuilder::from(pinging).no_proxy().timeout(Duration::from_secs(5))
     }
 
     fn build(from: &Host<'_>, kubeconfig: &str, server: &str, token: Option<String>, builder: ClientBuilder) -> Self {

@@ -41,8 +41,8 @@ WantedBy=multi-user.target
     host.sh(&format!("systemctl enable {name}")).ok();
 }
 
-/// Starts the host's own containerd, under systemd, and gives it the images that every node needs.
-pub fn start_runtime(host: &Host<'_>, uses_systemd_cgroups: bool) {
+/// Gives the host a containerd of its own, under systemd.
+pub(crate) fn configure_runtime(host: &Host<'_>, uses_systemd_cgroups: bool) {
     let config = format!(
         "version = 2\n[plugins.'io.containerd.grpc.v1.cri']\nsandbox_image = 'registry.k8s.io/pause:3.10.1'\n\
          restrict_oom_score_adj = true\n\
@@ -51,6 +51,11 @@ pub fn start_runtime(host: &Host<'_>, uses_systemd_cgroups: bool) {
     );
     host.write("/etc/containerd/config.toml", config);
     unit(host, "containerd", "/opt/kit/bin/containerd");
+}
+
+/// Starts the host's own containerd, and gives it the images that every node needs.
+pub fn start_runtime(host: &Host<'_>, uses_systemd_cgroups: bool) {
+    configure_runtime(host, uses_systemd_cgroups);
     host.sh("systemctl start containerd").ok();
     until("containerd answers", || host.sh("ctr version").result());
     import(host, "/opt/kit/images/pause.tar");

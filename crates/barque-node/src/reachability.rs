@@ -2,6 +2,8 @@
 //!
 //! etcd would not notice the problem, because a learner that can only connect outwards still catches up.
 
+pub mod founders;
+
 use std::time::Duration;
 
 use anyhow::{Result, bail};

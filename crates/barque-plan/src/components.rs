@@ -12,6 +12,7 @@ pub mod etcd;
 pub(crate) mod flags;
 pub mod kube_proxy;
 pub mod kubelet;
+pub mod leader_election;
 pub mod scheduler;
 
 use std::collections::BTreeSet;

@@ -2,6 +2,7 @@
 
 pub mod cert_dir;
 pub mod checks;
+pub mod co_founder;
 pub mod enrol;
 pub mod new_epoch;
 pub mod request;

@@ -223,6 +223,11 @@ impl Layout {
         self.root.join("run")
     }
 
+    /// The record of a control-plane node that is about to found a cluster with others, until it gets their state.
+    pub fn founder_record(&self) -> PathBuf {
+        self.run().join("founder.json")
+    }
+
     pub fn programs(&self) -> PathBuf {
         self.root.join("programs")
     }

@@ -1,8 +1,9 @@
 //! Three control-plane nodes and a worker: forming, renewing, idling, and losing a control-plane node.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use super::hosts::ready_host;
+use super::loss::Cluster;
 use super::readings::{Readings, seconds};
 use super::start::{INIT, OWN_KUBECONFIG, await_ready, client};
 use crate::client::Client;
@@ -12,14 +13,12 @@ use crate::lab::Lab;
 use crate::wait::until;
 use crate::writer::Writer;
 
-const THREE_MASTERS: &str = "Three control-plane nodes Ready (s)";
+pub(super) const THREE_MASTERS: &str = "Three control-plane nodes Ready (s)";
 const ADOPTION: &str = "Three control-plane nodes adopted (s)";
 const WORKER: &str = "Worker `join` to Ready (s)";
 const ADMIN: &str = "/etc/kubernetes/super-admin.conf";
-/// This is longer than a kubelet takes to give up on a silent connection.
-const SILENCE: Duration = Duration::from_secs(60);
 /// The time that programs get to finish starting before they are measured.
-const SETTLING: Duration = Duration::from_secs(8);
+pub(super) const SETTLING: Duration = Duration::from_secs(8);
 /// This covers one period of the agent's slowest check of the host.
 const IDLE: Duration = Duration::from_secs(30);
 
@@ -36,7 +35,7 @@ fn all_at_once(hosts: &[&Host<'_>], command: &str) {
         .for_each(|running| drop(running.wait().ok()));
 }
 
-fn await_masters(masters: [&Host<'_>; 3], kubeconfig: &str) {
+pub(super) fn await_masters(masters: [&Host<'_>; 3], kubeconfig: &str) {
     await_ready(&client(masters[0], kubeconfig), 3);
     masters
         .iter()
@@ -69,64 +68,6 @@ fn renew(readings: &mut Readings, by: &str, through: &Client, work: impl FnOnce(
         by,
         (tally.failed_reads.len() + tally.failed_writes.len()) as f64,
     );
-}
-
-fn peer_of<'a, 'b>(masters: [&'a Host<'b>; 3], addresses: &str) -> &'a Host<'b> {
-    masters.into_iter().max_by_key(|master| addresses.matches(&format!("{}:6443", master.address)).count()).unwrap()
-}
-
-/// Measures the worst case for both tools. The lost control-plane node carries the client's connection and the
-/// kubelet's, and does not lead etcd.
-fn lose_a_follower(
-    readings: &mut Readings,
-    by: &str,
-    masters: [&Host<'_>; 3],
-    pki: &str,
-    kubeconfig: &str,
-    route: (&Host<'_>, &str),
-    kubelets_master: impl Fn() -> String,
-) {
-    let victim = peer_of(masters, &kubelets_master());
-    let other = masters.into_iter().find(|master| master.name != victim.name).unwrap();
-    let etcdctl = |on: &Host<'_>| {
-        format!(
-            "etcdctl --endpoints {}:2379 --cacert {pki}/etcd/ca.crt --cert {pki}/etcd/server.crt \
-             --key {pki}/etcd/server.key",
-            on.address
-        )
-    };
-    let all: Vec<String> = masters.iter().map(|master| format!("--endpoints {}:2379", master.address)).collect();
-    other.sh(&format!("{0} {1} move-leader $({0} endpoint status | cut -d, -f2)", etcdctl(other), all.join(" "))).ok();
-
-    let text = std::fs::read_to_string(masters[0].path(kubeconfig)).unwrap();
-    // The balancer is round robin, so the three clients reach three different API servers.
-    let writers: Vec<Writer> = (0..3).map(|_| Writer::start(Client::new(route.0, &text, route.1))).collect();
-    let observer = Client::new(other, &text, &format!("{}:6443", other.address));
-    let began = Instant::now();
-    let renewal = || {
-        observer
-            .get("/apis/coordination.k8s.io/v1/namespaces/kube-node-lease/leases/w1")
-            .ok()
-            .map(|lease| lease["spec"]["renewTime"].clone())
-    };
-    let mut last = (renewal(), began);
-    let mut pause = Duration::ZERO;
-    let mut renewals = 0;
-    while renewals < 3 && began.elapsed() < 2 * SILENCE {
-        std::thread::sleep(Duration::from_millis(200));
-        if let Some(now) = renewal().filter(|now| Some(now) != last.0.as_ref()) {
-            // It is cut off just after a renewal, so that both wait for a whole period first.
-            if renewals == 0 {
-                victim.set_cut_off(true)
-            } else {
-                pause = pause.max(last.1.elapsed())
-            }
-            (last, renewals) = ((Some(now), Instant::now()), renewals + 1);
-        }
-    }
-    readings.note("A follower's silent loss: lease pause (s)", by, pause.max(last.1.elapsed()).as_secs_f64());
-    let gap = writers.into_iter().map(|writer| writer.finish().longest_gap).max().unwrap();
-    readings.note("A follower's silent loss: client's gap (s)", by, gap.as_secs_f64());
 }
 
 /// Resident MiB, and seconds of processor time so far, of the processes whose command starts like this.
@@ -189,15 +130,9 @@ pub(super) fn of_barque(readings: &mut Readings) {
     readings.note("An idle control-plane node: processor (% of a core)", "barque", percent);
 
     let kubelets_master = || crate::balancers::kubelets_master(w1);
-    lose_a_follower(
-        readings,
-        "barque",
-        masters,
-        "/var/lib/barque/pki",
-        OWN_KUBECONFIG,
-        (w1, "127.0.0.1:6445"),
-        kubelets_master,
-    );
+    let kubeconfig = m1.read(OWN_KUBECONFIG);
+    Cluster { by: "barque", masters, worker: w1, pki: "/var/lib/barque/pki", kubeconfig, balancer: "127.0.0.1:6445" }
+        .lose_nodes(readings, kubelets_master);
 }
 
 /// Three control-plane nodes and their balancer.
@@ -244,7 +179,9 @@ pub(super) fn of_kubeadm(readings: &mut Readings) {
                  sed -n 1p")
             .ok()
     };
-    lose_a_follower(readings, "kubeadm", masters, "/etc/kubernetes/pki", ADMIN, (w1, &endpoint), kubelets_master);
+    let kubeconfig = m1.read(ADMIN);
+    Cluster { by: "kubeadm", masters, worker: w1, pki: "/etc/kubernetes/pki", kubeconfig, balancer: &endpoint }
+        .lose_nodes(readings, kubelets_master);
     [m1, m2, m3, w1, balancer].into_iter().for_each(Host::wipe);
 
     [m1, m2, m3, balancer].into_iter().for_each(Host::power_on);

@@ -24,7 +24,7 @@ rules: [{level: Metadata, verbs: [list]}]
 const CONFIG: &str = "apiVersion: barque.dev/v1
 kind: Cluster
 spec:
-  network: {pods: 10.128.0.0/12}
+  network: {pods: 10.128.0.0/11}
   files: {audit: audit.yaml}
   controllerManager: {extraArgs: {node-monitor-grace-period: 10h}}
   apiServer: {extraArgs: {audit-policy-file: {file: audit}, audit-log-path: /tmp/audit.log}}
@@ -112,10 +112,10 @@ fn with_nodes(readings: &mut Readings, m1: &Host<'_>, admin: &Client) {
     let is_own = |line: &&str| OWN_USERS.iter().any(|user| line.contains(user));
     let lists = || m1.read("/tmp/audit.log").lines().filter(is_own).count();
     assert!(lists() > 0, "the audit log misses barque's lists");
-    for (from, to) in [(0, 10), (10, 100), (100, 1000)] {
+    for (from, to) in [(0, 10), (10, 100), (100, 1000), (1000, 5000)] {
         create(admin, "/api/v1/nodes", from..to, node);
         until("every node has a route", || {
-            m1.sh(&format!("[ $(ip route | grep -c ' via 10\\.1[23]') -ge {to} ]")).result()
+            m1.sh(&format!("[ $(ip route | grep -c ' via 10\\.1[2-5]') -ge {to} ]")).result()
         });
         await_quiet(admin);
         let by = format!("{to:4} nodes");

@@ -5,13 +5,13 @@ use std::time::Instant;
 
 /// Each reading's value in every run, by the work and then by who did it.
 #[derive(Default)]
-pub struct Readings(BTreeMap<(&'static str, String), Vec<f64>>);
+pub struct Readings(BTreeMap<(String, String), Vec<f64>>);
 
 impl Readings {
-    pub fn note(&mut self, work: &'static str, by: impl Into<String>, value: f64) {
+    pub fn note(&mut self, work: &str, by: impl Into<String>, value: f64) {
         let by = by.into();
         eprintln!("= {work}, {by}: {value:.2}");
-        self.0.entry((work, by)).or_default().push(value);
+        self.0.entry((work.into(), by)).or_default().push(value);
     }
 
     pub fn table(&self) -> String {
@@ -20,8 +20,8 @@ impl Readings {
             sorted.sort_by(f64::total_cmp);
             sorted[sorted.len() / 2]
         };
-        let row = |((work, by), values): (&(&'static str, String), &Vec<f64>)| {
-            let ours = self.0.get(&(*work, "barque".into())).filter(|_| by != "barque" && median(values) > 0.0);
+        let row = |((work, by), values): (&(String, String), &Vec<f64>)| {
+            let ours = self.0.get(&(work.clone(), "barque".into())).filter(|_| by != "barque" && median(values) > 0.0);
             let ratio = ours.map(|ours| format!("{:.2}", median(ours) / median(values))).unwrap_or_default();
             let all: Vec<String> = values.iter().map(|value| format!("{value:.2}")).collect();
             format!("| {work} | {by} | {:.2} | {} | {ratio} |\n", median(values), all.join(", "))

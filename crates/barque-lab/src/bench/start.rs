@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use anyhow::ensure;
 
-use super::hosts::ready_host;
+use super::hosts::{ready_host, write_config};
 use super::readings::{Readings, seconds};
 use crate::client::Client;
 use crate::host::{Host, Init};
@@ -30,6 +30,16 @@ until curl -skf https://127.0.0.1:6443/readyz >/dev/null; do sleep 0.1; done
 launch kubelet --kubeconfig ../kubelet.conf --config /root/kubelet.yaml
 launch kube-controller-manager --kubeconfig ../super-admin.conf --service-account-private-key-file sa.key
 launch kube-scheduler --kubeconfig ../scheduler.conf
+"#;
+
+/// Unpacks the bundle without checking it. Then containerd starts and takes the images, beside the control plane.
+const UNPACK: &str = r#"
+mkdir /root/bundle; cd /root/bundle; tar --zstd -xf ../site.bundle
+PATH=$(find "$PWD" -name kubelet -printf '%h:' -o -name etcd -printf '%h:')$PATH
+{
+  systemctl start containerd
+  for archive in images/*; do zcat -f "$archive" | ctr -n k8s.io images import -; done
+} &
 "#;
 
 pub(super) fn client(master: &Host<'_>, kubeconfig: &str) -> Client {
@@ -84,7 +94,12 @@ pub(super) fn measure(readings: &mut Readings) {
     drop((host, balancer));
 
     let host = ready_host(&lab, "m3", 3);
-    kubeadm::install_network(&host);
+    prepare_floor(&host);
+    readings.note(WORK, "the floor", time_to_ready(&host, FLOOR, "/etc/kubernetes/super-admin.conf"));
+}
+
+fn prepare_floor(host: &Host<'_>) {
+    kubeadm::install_network(host);
     host.write(
         "/root/keys.yaml",
         "apiVersion: kubeadm.k8s.io/v1beta4\nkind: ClusterConfiguration\nkubernetesVersion: v1.34.3\n\
@@ -93,11 +108,31 @@ pub(super) fn measure(readings: &mut Readings) {
     host.write(
         "/root/kubelet.yaml",
         format!(
-            "# YAML\n{{apiVersion: kubelet.config.k8s.io/v1beta1, kind: KubeletConfiguration, cgroupDriver: systemd, \
-             {}}}",
+            "# YAML\n{{apiVersion: kubelet.config.k8s.io/v1beta1, kind: KubeletConfiguration, \
+             cgroupDriver: systemd, {}}}",
             kubeadm::LAB_KUBELET
         ),
     );
     host.sh("for phase in certs kubeconfig; do kubeadm init phase $phase all --config /root/keys.yaml; done").ok();
-    readings.note(WORK, "the floor", time_to_ready(&host, FLOOR, "/etc/kubernetes/super-admin.conf"));
+}
+
+pub(super) fn from_a_bundle(readings: &mut Readings) {
+    const WORK: &str = "`init` from a bundle, with nothing running (s)";
+    let lab = Lab::alone();
+    let host = lab.host_with("m1", 1, Init::Systemd);
+    host.sh("barque bundle create /root/site.bundle").ok();
+    let bundle = std::fs::read(host.path("/root/site.bundle")).unwrap();
+    write_config(&host);
+    host.sh("sync").ok();
+    let init = format!("env -u BARQUE_BIN_DIR {INIT} --bundle /root/site.bundle");
+    readings.note(WORK, "barque", time_to_ready(&host, &init, OWN_KUBECONFIG));
+    drop(host);
+
+    let host = lab.host_with("m2", 2, Init::Systemd);
+    host.write("/root/site.bundle", bundle);
+    prepare_floor(&host);
+    kubeadm::configure_runtime(&host, true);
+    host.sh("sync").ok();
+    let floor = format!("{UNPACK}{}", FLOOR.replace("launch kubelet", "wait $!; launch kubelet"));
+    readings.note(WORK, "the floor", time_to_ready(&host, &floor, "/etc/kubernetes/super-admin.conf"));
 }

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::net::IpAddr;
+use std::ops::RangeInclusive;
 
 use barque_core::node::Role;
 use barque_core::spec::ClusterSpec;
@@ -28,17 +29,30 @@ pub struct Standing {
     pub pins: BTreeSet<String>,
     pub has_joined: bool,
     pub is_healthy: bool,
+    /// The control-plane nodes that founded its cluster, as long as that has never served. Otherwise it is empty.
+    pub unfinished_founders: BTreeSet<Name>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum HostStep {
     Found,
+    /// It is a member of etcd from the start, and starts together with the lead.
+    CoFound,
     Join,
     /// It is already set up as a node, but is not running as it should.
     Resume,
     Keep,
     Unreachable,
 }
+
+impl HostStep {
+    pub fn makes_a_node(self) -> bool {
+        matches!(self, Self::Found | Self::CoFound | Self::Join)
+    }
+}
+
+/// With fewer founders, the failure of one would leave etcd without a quorum. Any beyond these join afterwards.
+const FOUNDERS: RangeInclusive<usize> = 3..=7;
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Plan {
@@ -48,8 +62,8 @@ pub struct Plan {
 }
 
 /// `hosts` has each host's wanted role and its answer, with the control-plane nodes first. An unreachable host has no
-/// answer.
-pub fn plan(hosts: &[(Role, Option<Seen>)]) -> Result<Plan, Invalid> {
+/// answer. `runs_etcd` is false for a cluster with an external etcd.
+pub fn plan(hosts: &[(Role, Option<Seen>)], runs_etcd: bool) -> Result<Plan, Invalid> {
     let seen = || hosts.iter().filter_map(|(role, seen)| Some((*role, seen.as_ref()?)));
     let mut names = BTreeSet::new();
     if let Some((_, duplicate)) = seen().find(|(_, seen)| !names.insert(&seen.name)) {
@@ -84,17 +98,42 @@ pub fn plan(hosts: &[(Role, Option<Seen>)]) -> Result<Plan, Invalid> {
             list(in_other_clusters)
         )));
     }
+    let founders = match lead {
+        Some((_, lead)) => unfinished_founders(lead, hosts),
+        None => new_founders(hosts, runs_etcd),
+    };
+    let lead = lead.map_or(0, |(at, _)| at);
     let step = |(at, (_, seen)): (usize, &(Role, Option<Seen>))| {
         let Some(seen) = seen else { return HostStep::Unreachable };
         match &seen.node {
-            None if lead.is_none() && at == 0 => HostStep::Found,
+            _ if founders.contains(&seen.name) && at == lead => HostStep::Found,
+            _ if founders.contains(&seen.name) => HostStep::CoFound,
             None => HostStep::Join,
             Some(node) if !node.has_joined => HostStep::Join,
             Some(node) if node.is_healthy => HostStep::Keep,
             Some(_) => HostStep::Resume,
         }
     };
-    Ok(Plan { lead: lead.map_or(0, |(at, _)| at), steps: hosts.iter().enumerate().map(step).collect() })
+    Ok(Plan { lead, steps: hosts.iter().enumerate().map(step).collect() })
+}
+
+fn masters(hosts: &[(Role, Option<Seen>)]) -> impl Iterator<Item = &Seen> {
+    hosts.iter().filter(|(role, _)| *role == Role::Master).filter_map(|(_, seen)| seen.as_ref())
+}
+
+/// Starting together spares the five seconds that etcd demands between two joins, and overlaps the API servers' starts.
+fn new_founders(hosts: &[(Role, Option<Seen>)], runs_etcd: bool) -> BTreeSet<Name> {
+    let together = runs_etcd && masters(hosts).count() >= *FOUNDERS.start();
+    masters(hosts).take(if together { *FOUNDERS.end() } else { 1 }).map(|seen| seen.name.clone()).collect()
+}
+
+/// The founders of a cluster that has never served, which is founded again with the file's current settings. Each of
+/// them must confirm that, because the lead may have been cut off from a cluster that runs.
+fn unfinished_founders(lead: &Standing, hosts: &[(Role, Option<Seen>)]) -> BTreeSet<Name> {
+    let founders = &lead.unfinished_founders;
+    let confirms = |seen: &Seen| seen.node.as_ref().is_none_or(|node| node.unfinished_founders == *founders);
+    let is_confirmed = founders.iter().all(|name| masters(hosts).any(|seen| seen.name == *name && confirms(seen)));
+    if is_confirmed { founders.clone() } else { BTreeSet::new() }
 }
 
 /// Checks that these hosts fit the cluster's address ranges. `nodes` also counts hosts whose address is not known.
@@ -128,13 +167,14 @@ mod tests {
             pins: [pin.into()].into(),
             has_joined: true,
             is_healthy: true,
+            unfinished_founders: BTreeSet::new(),
         });
         (role, Some(Seen { name: name.parse().unwrap(), node, api: name.parse().unwrap() }))
     }
 
     #[test]
     fn a_cluster_is_founded_only_when_every_master_is_known_to_have_none() {
-        let steps = |hosts: &[_]| plan(hosts).map(|plan| (plan.lead, plan.steps));
+        let steps = |hosts: &[_]| plan(hosts, true).map(|plan| (plan.lead, plan.steps));
         assert_eq!(
             steps(&[host("a", Master, None), host("b", Master, None), (Worker, None)]),
             Ok((0, vec![HostStep::Found, HostStep::Join, HostStep::Unreachable]))
@@ -149,7 +189,33 @@ mod tests {
             [host("a", Master, Some("x")), host("b", Master, Some("y"))],
             [host("a", Master, None), host("a", Worker, None)],
         ] {
-            assert!(plan(&hosts).is_err(), "{hosts:?}");
+            assert!(plan(&hosts, true).is_err(), "{hosts:?}");
+        }
+    }
+
+    #[test]
+    fn three_or_more_control_plane_nodes_found_their_etcd_together() {
+        let hosts = ["a", "b", "c"].map(|name| host(name, Master, None));
+        assert_eq!(plan(&hosts, true).unwrap().steps, [HostStep::Found, HostStep::CoFound, HostStep::CoFound]);
+        assert_eq!(plan(&hosts, false).unwrap().steps, [HostStep::Found, HostStep::Join, HostStep::Join]);
+    }
+
+    #[test]
+    fn a_cluster_is_founded_again_only_if_every_founder_says_that_it_never_served() {
+        use HostStep::{CoFound, Found};
+
+        let unfinished = |name: &str| {
+            let (role, mut seen) = host(name, Master, Some("x"));
+            let node = seen.as_mut().unwrap().node.as_mut().unwrap();
+            node.is_healthy = false;
+            node.unfinished_founders = ["a", "b", "c"].map(|name| name.parse().unwrap()).into();
+            (role, seen)
+        };
+        let steps = |third| plan(&[unfinished("a"), unfinished("b"), third], true).unwrap().steps;
+        assert_eq!(steps(unfinished("c")), [Found, CoFound, CoFound]);
+        assert_eq!(steps(host("c", Master, None)), [Found, CoFound, CoFound]);
+        for third in [host("c", Master, Some("x")), host("d", Master, None), (Master, None)] {
+            assert!(!steps(third.clone()).contains(&Found), "{third:?}");
         }
     }
 

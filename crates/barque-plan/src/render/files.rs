@@ -18,6 +18,7 @@ use barque_core::types::secret::Secret;
 use barque_core::yaml;
 use serde_json::{Value, json};
 
+use crate::components::leader_election::controllers_use_balancer;
 use crate::objects::node_settings;
 use crate::render::certificates::{ADMIN, CONTROLLER_MANAGER, SCHEDULER, SUPER_ADMIN, USERS_WEBHOOK};
 use crate::render::kubeconfig;
@@ -159,13 +160,9 @@ pub fn configuration(
     }
     let controllers: [(_, &[Component]); 2] =
         [(CONTROLLER_MANAGER, &[Component::CONTROLLER_MANAGER]), (SCHEDULER, &[Component::SCHEDULER])];
+    let port = if controllers_use_balancer(state) { host.ports.balancer } else { host.ports.api };
     for (user, readers) in controllers {
-        add(
-            user,
-            host.ports.api,
-            Credentials::Files { certificate: &layout.certificate(user), key: &layout.key(user) },
-            readers,
-        );
+        add(user, port, Credentials::Files { certificate: &layout.certificate(user), key: &layout.key(user) }, readers);
     }
     files
 }

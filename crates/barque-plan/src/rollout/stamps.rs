@@ -15,6 +15,7 @@ use serde_json::json;
 use crate::components::definition::{
     ControlPlaneContext, Definition, OnControlPlane, OnNode, PlainDigest, RestartInputs,
 };
+use crate::components::leader_election::controllers_use_balancer;
 use crate::etcd::start::EtcdStart;
 use crate::render::files::File;
 
@@ -39,9 +40,9 @@ pub fn of_master(
     let component = definition.component;
     let spec = context.spec(definition.stage);
     let arguments = (run.arguments)(&ControlPlaneContext { etcd: &EtcdStart::Resume, ..*context });
-    // A rotation restarts the API server repeatedly, and the scheduler's reconnect backoff would grow to a minute. So
-    // the scheduler restarts with it. That costs only a second, since it releases its lease.
-    let readers = [component, if component == Component::SCHEDULER { Component::API_SERVER } else { component }];
+    // A scheduler that depends on one API server restarts with it, or its reconnect backoff would grow to a minute.
+    let follows_api_server = component == Component::SCHEDULER && !controllers_use_balancer(context.state);
+    let readers = [component, if follows_api_server { Component::API_SERVER } else { component }];
     let is_read = |file: &&File| readers.iter().any(|reader| file.read_at_start_by.contains(reader));
     let read: Vec<&Secret> = files.iter().filter(is_read).map(|file| &file.content).collect();
     let shared = &context.spec(Stage::ApiServers).files;

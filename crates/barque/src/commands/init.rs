@@ -11,6 +11,7 @@ use barque_cluster::wait::{self, Attempt};
 use barque_core::Invalid;
 use barque_core::api::cluster::Cluster;
 use barque_core::config::{Config, TokenConfig};
+use barque_core::node::Host;
 use barque_core::pki::identity::Identity;
 use barque_core::pki::token::{BootstrapToken, OpeningKey};
 use barque_core::spec::ClusterSpec;
@@ -20,8 +21,6 @@ use barque_core::types::names::Name;
 use barque_core::types::secret::Secret;
 use barque_core::types::version::Version;
 use barque_core::types::version::VersionChoice;
-use barque_host::files;
-use barque_node::agent_client;
 use barque_node::local_state::{LocalMaster, LocalNode};
 use barque_pki::{identity, random};
 use barque_plan::objects::node_settings;
@@ -39,7 +38,7 @@ use crate::commands::token::{self, Invitation};
 use crate::context::Context;
 use crate::host::checks;
 use crate::host::enrol::Enrolment;
-use crate::host::{cert_dir, enrol, this_host};
+use crate::host::{cert_dir, co_founder, enrol, this_host};
 use crate::options::{CheckOptions, ClusterOptions, HostOptions, confidential};
 use crate::terminal::ui;
 use crate::{config_file, config_spec};
@@ -66,6 +65,9 @@ pub struct Args {
     /// Create no tokens; `apply` creates its own
     #[arg(long, hide = true)]
     no_tokens: bool,
+    /// For `apply`: the other founders, as a list in JSON. Prints the cluster's first state, and starts nothing
+    #[arg(long, hide = true, value_parser = |text: &str| serde_json::from_str::<CoFounders>(text))]
+    co_founders: Option<CoFounders>,
     /// Accept etcd 3.4, which is all that conda-forge has
     #[arg(long)]
     allow_old_etcd: bool,
@@ -95,6 +97,9 @@ pub struct Args {
     checks: CheckOptions,
 }
 
+#[derive(Clone, serde::Deserialize)]
+struct CoFounders(Vec<Host>);
+
 pub async fn run(context: &Context, mut args: Args) -> Result<()> {
     let config = match &args.config {
         Some(path) => config_file::load(context, path).await?,
@@ -115,7 +120,7 @@ pub async fn run(context: &Context, mut args: Args) -> Result<()> {
     }
     let (enrolment, subject) = match context.own_node()? {
         Some(LocalNode::Master(records)) => {
-            let records = take_new_settings(context, &args, &config, *records).await?;
+            let records = take_new_settings(&args, &config, *records).await?;
             resume(context, &args, &config, records)?
         }
         Some(LocalNode::Worker(_)) => bail!(Invalid(format!(
@@ -129,6 +134,11 @@ pub async fn run(context: &Context, mut args: Args) -> Result<()> {
         return Ok(());
     }
     ui::say(&format!("Going to {subject}"));
+    if args.co_founders.is_some() {
+        enrolment.write_records(context).await?;
+        context.print(&json!(context.required_master()?.copy.state), "");
+        return Ok(());
+    }
     enrolment.execute(context).await?;
 
     let api = context.api().await?;
@@ -243,15 +253,11 @@ async fn invite(api: &Api, args: &Args, config: &Config) -> Result<(Invitation, 
 }
 
 /// A cluster whose API server has never served holds nothing yet, so a corrected file replaces its settings.
-async fn take_new_settings(
-    context: &Context,
-    args: &Args,
-    config: &Config,
-    mut records: LocalMaster,
-) -> Result<LocalMaster> {
+async fn take_new_settings(args: &Args, config: &Config, mut records: LocalMaster) -> Result<LocalMaster> {
     let state = &records.copy.state;
-    let has_never_served = !state.has_published_cluster_info && state.masters.len() == 1 && state.former.is_empty();
-    if !has_never_served || !records.copy.has_joined {
+    // Only `apply` has asked the other founders, which may be serving without this one.
+    let speaks_for_all = state.masters.len() == 1 || args.co_founders.is_some();
+    if !state.has_never_served() || !speaks_for_all || !records.copy.has_joined {
         return Ok(records);
     }
     let defaults =
@@ -270,21 +276,15 @@ async fn take_new_settings(
     )?;
     check_files(&spec, &keys.files)?;
     if let Some(address) = spec.virtual_ip.filter(|_| spec.virtual_ip != state.spec.virtual_ip) {
-        virtual_ip::check(address, [records.host()]).await?;
+        virtual_ip::check(address, state.active()).await?;
     }
     ui::say("The cluster has never served, so it takes the new settings");
     // A later epoch replaces whatever state etcd holds already.
     let next = ClusterState { spec, epoch: state.epoch + 1, generation: 0, ..state.clone() };
     records.copy.state = barque_pki::seal::with_identity(next, &keys)?;
-    records.copy.identity = records.copy.state.masters[0].identity.clone();
+    records.copy.identity = barque_pki::seal::seal(&keys, records.host().sealing_key)?;
     if !args.checks.dry_run {
-        let _lock = enrol::lock(&context.layout)?;
-        agent_client::stop_agent(&records.layout).await?;
-        agent_client::stop(std::slice::from_ref(&records.layout), async {}).await?;
-        // Delete the files of the old settings, or the agent would report them as manual edits.
-        files::remove_tree(&records.layout.config_dir())?;
-        files::remove_tree(&records.layout.repair_log())?;
-        records.write()?;
+        co_founder::replace_unused_records(&records).await?;
     }
     Ok(records)
 }
@@ -369,8 +369,10 @@ async fn found<'a>(context: &'a Context, args: &Args, config: &Config) -> Result
     findings.extend(rival.into_iter().chain(preflight::check_network(&spec.network, address)));
     this_host::enforce(findings, &args.checks)?;
     barque_core::spec::node_groups::check_agreement(&spec.node_groups, [node.host.name.as_str()])?;
+    let co_founders = args.co_founders.iter().flat_map(|others| others.0.clone());
+    let founders: Vec<Host> = [node.host.clone()].into_iter().chain(co_founders).collect();
     if let Some(virtual_address) = spec.virtual_ip {
-        virtual_ip::check(virtual_address, [&node.host]).await?;
+        virtual_ip::check(virtual_address, &founders).await?;
     }
     let existing = cert_dir::existing(&layout)?;
     let program_resolver = ProgramResolver::new(
@@ -403,7 +405,7 @@ async fn found<'a>(context: &'a Context, args: &Args, config: &Config) -> Result
                 "that etcd holds a cluster of barque's already. Join that one, or give this one an etcd of its own"
             );
         }
-        let copy = enrol::founding_copies(cluster_name, spec, &fetched, &keys, std::slice::from_ref(&node))?.remove(0);
+        let copy = enrol::founding_copies(cluster_name, spec, &fetched, &keys, &founders)?.remove(0);
         LocalMaster::new(&context.layout, node, copy).write()
     });
     Ok((

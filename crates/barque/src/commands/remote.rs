@@ -1,5 +1,6 @@
 //! `barque remote`: the far side of SSH. It reads one request from standard input, and answers in JSON.
 
+use std::collections::BTreeSet;
 use std::io::{BufRead, Read};
 
 use anyhow::{Context as _, Result, anyhow};
@@ -27,7 +28,7 @@ use crate::context::{Context, Sent};
 use crate::host::enrol::Enrolment;
 use crate::host::request::{ConfigPayload, Description, NodeIdentity, Programs, Request};
 use crate::host::ssh::{INSTALLED, STAGED, STREAM_START};
-use crate::host::{checks, this_host};
+use crate::host::{checks, co_founder, this_host};
 use crate::options::{CheckOptions, HostOptions};
 use crate::terminal::ui;
 
@@ -83,6 +84,11 @@ pub async fn run(context: &Context, run_command: impl AsyncFnOnce(Vec<Secret>, S
             get_programs(context, *wanted).await?;
             json!({})
         }
+        Request::MeetFounders(meeting) => json!(co_founder::meet(context, *meeting).await?),
+        Request::StartAsFounder(state) => {
+            co_founder::start(context, *state).await?;
+            json!({})
+        }
         Request::Run { words, config, sources, origin } => {
             let config = config.map(ConfigPayload::open).transpose()?;
             return Box::pin(run_command(words, Sent { config, sources, origin, caller: None })).await;
@@ -135,7 +141,14 @@ async fn describe(
         let renamed = options.node_name.as_ref().filter(|name| **name != record.host.name);
         anyhow::ensure!(renamed.is_none(), "it is the node {} already, and a node cannot be renamed", record.host.name);
         let status = agent_client::status(node.layout()).await.ok();
+        let unfinished_founders = match &node {
+            LocalNode::Master(records) if records.copy.state.has_never_served() => {
+                records.copy.state.active().map(|host| host.name.clone()).collect()
+            }
+            _ => BTreeSet::new(),
+        };
         let standing = Standing {
+            unfinished_founders,
             role: record.role,
             pins: crate::cluster::saved_cluster::pins(&settings.ca)?,
             cluster: settings.cluster_name,

@@ -183,7 +183,8 @@ fn write_masters(root: &Layout, nodes: &[NodeRecord], kubernetes: Version, fetch
     let staging = root.run().join("masters");
     files::remove_tree(&staging)?;
     files::create_dir(&staging)?;
-    for (node, copy) in nodes.iter().zip(enrol::founding_copies("barque".parse()?, spec, fetched, &keys, nodes)?) {
+    let hosts: Vec<_> = nodes.iter().map(|node| node.host.clone()).collect();
+    for (node, copy) in nodes.iter().zip(enrol::founding_copies("barque".parse()?, spec, fetched, &keys, &hosts)?) {
         LocalMaster::new(&Layout::new(staging.join(node.host.name.as_str())), node.clone(), copy).write()?;
     }
     std::fs::rename(&staging, root.local_masters())

@@ -8,10 +8,10 @@ use barque_artifacts::{EtcdWanted, Found, Proxy, Wanted, tested_in};
 use barque_artifacts::{ProgramResolver, default_kubernetes, version_note};
 use barque_cluster::wait::{self, Attempt};
 use barque_core::Invalid;
-use barque_core::node::NodeRecord;
 use barque_core::node::layout::Layout;
 use barque_core::node::program::Program;
 use barque_core::node::sources::ProgramSettings;
+use barque_core::node::{Host, NodeRecord};
 use barque_core::pki::identity::Identity;
 use barque_core::spec::ClusterSpec;
 use barque_core::spec::versions::Versions;
@@ -127,13 +127,13 @@ pub fn founding_copies(
     mut spec: ClusterSpec,
     fetched: &Fetched,
     keys: &Identity,
-    nodes: &[NodeRecord],
+    hosts: &[Host],
 ) -> Result<Vec<StateCopy>> {
     spec.versions = fetched.versions_for(&spec);
     let keys = &mut keys.clone();
     identity::key_digests(keys, [&mut spec]);
     let state =
-        ClusterState { etcd_version: fetched.etcd().unwrap_or_default(), ..first_state(name, spec, keys, nodes)? };
+        ClusterState { etcd_version: fetched.etcd().unwrap_or_default(), ..first_state(name, spec, keys, hosts)? };
     Ok(state
         .masters
         .iter()
@@ -142,9 +142,9 @@ pub fn founding_copies(
 }
 
 /// A state that etcd has not held yet. The digests in `spec` must be keyed.
-pub fn first_state(name: Name, spec: ClusterSpec, keys: &Identity, nodes: &[NodeRecord]) -> Result<ClusterState> {
-    let master = |node: &NodeRecord| {
-        Ok(Master { host: node.host.clone(), phase: Phase::Active, identity: seal::seal(keys, node.host.sealing_key)? })
+pub fn first_state(name: Name, spec: ClusterSpec, keys: &Identity, hosts: &[Host]) -> Result<ClusterState> {
+    let master = |host: &Host| {
+        Ok(Master { host: host.clone(), phase: Phase::Active, identity: seal::seal(keys, host.sealing_key)? })
     };
     Ok(ClusterState {
         id: random::id(),
@@ -155,7 +155,7 @@ pub fn first_state(name: Name, spec: ClusterSpec, keys: &Identity, nodes: &[Node
         accepted: None,
         etcd_version: Version::default(),
         identity_digest: identity::digest(keys),
-        masters: nodes.iter().map(master).collect::<Result<_>>()?,
+        masters: hosts.iter().map(master).collect::<Result<_>>()?,
         has_published_cluster_info: false,
         disruption_lock: None,
         changes: Default::default(),
@@ -213,10 +213,19 @@ impl<'a> Enrolment<'a> {
         );
     }
 
-    pub async fn execute(mut self, context: &Context) -> Result<()> {
+    pub async fn execute(self, context: &Context) -> Result<()> {
+        self.take_steps(context, |_| true).await
+    }
+
+    /// Takes the steps that come before the agent's start.
+    pub async fn write_records(self, context: &Context) -> Result<()> {
+        self.take_steps(context, |step| matches!(step, EnrolStep::FetchPrograms | EnrolStep::WriteRecords)).await
+    }
+
+    async fn take_steps(mut self, context: &Context, is_wanted: fn(&EnrolStep) -> bool) -> Result<()> {
         let _lock = lock(&context.layout)?;
         let mut fetched = Fetched::default();
-        for step in self.steps() {
+        for step in self.steps().into_iter().filter(is_wanted) {
             match step {
                 EnrolStep::FetchPrograms => fetched = self.fetch().await?,
                 EnrolStep::WriteRecords => {
@@ -229,6 +238,7 @@ impl<'a> Enrolment<'a> {
                     if let Some(write) = self.writer.take() {
                         write(std::mem::take(&mut fetched)).await?;
                     }
+                    files::remove_tree(&context.layout.founder_record())?;
                 }
                 EnrolStep::StartAgent(launcher) => self.start_agents(context, launcher).await?,
                 EnrolStep::AwaitReady => self.await_ready(context).await?,

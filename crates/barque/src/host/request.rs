@@ -9,6 +9,7 @@ use barque_core::node::sources::Sources;
 use barque_core::node::{Id, Role};
 use barque_core::pki::identity::Authority;
 use barque_core::spec::ClusterSpec;
+use barque_core::state::ClusterState;
 use barque_core::state::history::Origin;
 use barque_core::types::names::Name;
 use barque_core::types::secret::Secret;
@@ -17,6 +18,8 @@ use barque_plan::provision::hosts::Seen;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
+
+use super::co_founder::Meeting;
 
 /// A config file, with the files that it names.
 #[derive(Clone, Serialize, Deserialize)]
@@ -61,6 +64,9 @@ pub enum Request {
     /// The pods on this node whose emptyDir volumes its removal deletes.
     LocalData(Name),
     Programs(Box<Programs>),
+    /// The answer is the `Host` that this control-plane node will be.
+    MeetFounders(Box<Meeting>),
+    StartAsFounder(Box<ClusterState>),
     Run {
         words: Vec<Secret>,
         config: Option<ConfigPayload>,

@@ -160,7 +160,12 @@ fn first_state(derived: &Derived, keys: &Identity, record: &NodeRecord) -> Resul
         // Whether anyone may read cluster-info stays as it is.
         has_published_cluster_info: true,
         adoption: Some(Adoption { progress, keeps_encryption: original.encrypted_secrets, original }),
-        ..enrol::first_state(derived.cluster_name.clone(), derived.spec.clone(), keys, std::slice::from_ref(record))?
+        ..enrol::first_state(
+            derived.cluster_name.clone(),
+            derived.spec.clone(),
+            keys,
+            std::slice::from_ref(&record.host),
+        )?
     })
 }
 

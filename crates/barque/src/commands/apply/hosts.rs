@@ -2,6 +2,7 @@
 
 mod binaries;
 mod cluster;
+mod founding;
 mod host;
 mod preview;
 mod report;
@@ -37,8 +38,9 @@ pub(super) async fn apply(context: &Context, mut config: Config, args: &Args) ->
         .iter()
         .map(|host| (host.role, host.description.as_ref().ok().map(|description| description.seen.clone())))
         .collect();
+    let runs_etcd = config_spec::spec_of(&config)?.etcd.external.is_none();
     let checked = async {
-        let plan = hosts::plan(&asked)?;
+        let plan = hosts::plan(&asked, runs_etcd)?;
         check_cluster(context, &config, &hosts[plan.lead], own.as_ref()).await.map(|()| plan)
     };
     let plan = match checked.await {
@@ -151,7 +153,7 @@ fn actions(host: &Host, bundle_id: Option<&String>) -> Vec<Action> {
     }
     match host.step {
         HostStep::Found => actions.push(Action::FoundCluster),
-        HostStep::Join => actions.push(Action::Join),
+        HostStep::CoFound | HostStep::Join => actions.push(Action::Join),
         HostStep::Resume => actions.push(Action::Resume),
         HostStep::Keep | HostStep::Unreachable => {}
     }

@@ -109,9 +109,7 @@ pub(super) async fn change(
     changes: &mut Changes,
 ) -> Result<()> {
     if hosts[lead].step == HostStep::Found {
-        let words = ["init", "--config=-", "--no-tokens"].map(String::from).into_iter().chain(hosts[lead].flags());
-        run_on(context, &hosts[lead].remote, words, Some(&with_public_addresses(config, hosts, &BTreeMap::new())))
-            .await?;
+        super::founding::found(context, config, hosts, lead).await?;
     }
     let (cluster, members) = status(&hosts[lead].remote).await?;
     let config = &with_public_addresses(config, hosts, &cluster.settings.public_addresses);

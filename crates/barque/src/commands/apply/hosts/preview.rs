@@ -56,7 +56,7 @@ impl Preview {
         if hosts[lead].step != HostStep::Found {
             preview.ask_the_cluster(context, config, args, hosts, &hosts[lead]).await?;
         }
-        let joiners = hosts.iter().filter(|host| matches!(host.step, HostStep::Found | HostStep::Join));
+        let joiners = hosts.iter().filter(|host| host.step.makes_a_node());
         let addresses = joiners.filter_map(|host| match host.description.as_ref().ok()?.seen.api.host {
             San::Ip(address) => Some(address),
             San::Dns(_) => None,
@@ -111,10 +111,7 @@ impl Preview {
     ) {
         let etcd = hosts[lead].description.as_ref().ok().and_then(|description| description.etcd);
         let lead = hosts[lead].remote.destination.clone();
-        let is_due = |host: &Host| {
-            matches!(host.step, HostStep::Found | HostStep::Join)
-                || (self.is_upgrade && host.remote.destination == lead)
-        };
+        let is_due = |host: &Host| host.step.makes_a_node() || (self.is_upgrade && host.remote.destination == lead);
         on_each(hosts, is_due, async |host| {
             let spec = self.spec.clone();
             let config = ConfigPayload::of(config);

@@ -3,7 +3,7 @@
 use std::fs::{self, File};
 use std::io::{BufRead, BufReader};
 use std::net::IpAddr;
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, AsRawFd};
 use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
 use std::process::{Child, Command, Stdio};
@@ -18,6 +18,9 @@ use crate::scenario::failures;
 use crate::wait::until;
 
 pub(crate) const PATH: &str = "/usr/local/bin:/opt/kit/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+
+const DATA: &str = "/var/lib/barque";
+const DATA_DISK_SIZE: &str = "8g";
 
 /// `set -e` ignores a command negated with `!`, so scripts use this function to assert that one fails.
 pub(crate) const NOT: &str = r#"not() { ! "$@"; }; "#;
@@ -45,12 +48,15 @@ pub struct Host<'a> {
     subnet: u8,
     init: Init,
     power: Mutex<Option<Power>>,
+    /// The root of the data directory's own file system. Holding it open keeps its content while the host is off.
+    data_disk: Mutex<Option<File>>,
 }
 
 impl<'a> Host<'a> {
     pub(crate) fn new(hub: &'a Hub, name: &str, subnet: u8, number: u8, init: Init) -> Self {
         let address = format!("10.77.{subnet}.{number}");
-        let host = Self { hub, name: name.into(), address, number, subnet, init, power: Mutex::new(None) };
+        let (power, data_disk) = Default::default();
+        let host = Self { hub, name: name.into(), address, number, subnet, init, power, data_disk };
         host.power_on();
         host
     }
@@ -95,6 +101,25 @@ impl<'a> Host<'a> {
         if self.init == Init::Systemd {
             until("systemd has booted", || self.sh("systemctl is-active multi-user.target").result());
         }
+        let earlier = self.data_disk.lock().unwrap().take();
+        if let Some(earlier) = earlier {
+            self.add_data_disk();
+            let from = format!("/proc/{}/fd/{}/.", std::process::id(), earlier.as_raw_fd());
+            assert!(Command::new("cp").args(["-a", &from]).arg(self.path(DATA)).status().unwrap().success());
+        }
+    }
+
+    /// Gives barque's data directory a file system of its own, which can be filled. The host's init must be bare.
+    pub fn add_data_disk(&self) {
+        self.sh(&format!("mkdir -p {DATA}; mount -t tmpfs -o size={DATA_DISK_SIZE},mode=700 data {DATA}")).ok();
+        *self.data_disk.lock().unwrap() = Some(File::open(self.path(DATA)).unwrap());
+    }
+
+    /// Leaves no free space on that file system, or frees it again. False if nothing was changed.
+    pub fn set_data_disk_full(&self, is_full: bool) -> bool {
+        let size = if is_full { &format!("$(df --output=used {DATA} | tail -n 1 | xargs)k") } else { DATA_DISK_SIZE };
+        let has_disk = self.data_disk.lock().unwrap().is_some();
+        has_disk && self.sh(&format!("mount -o remount,size={size} {DATA}")).code == Some(0)
     }
 
     /// Cuts the network link first, so that no peer sees a connection close, as in a real loss of power.

@@ -25,8 +25,9 @@ use tokio::time::{sleep, timeout};
 
 const PROBE_EVERY: Duration = Duration::from_millis(400);
 /// If `/readyz` takes longer than this, a second request checks whether the server answers at all.
-const SLOW: Duration = Duration::from_millis(400);
-const SILENT: Duration = Duration::from_millis(1800);
+const SLOW: Duration = Duration::from_millis(250);
+/// This outlasts one lost SYN, which Linux sends again after a second.
+const SILENT: Duration = Duration::from_millis(1700);
 const READY_DEADLINE: Duration = Duration::from_secs(4);
 
 /// The list of servers in this file, if it is readable.

@@ -26,7 +26,7 @@ pub(super) async fn sync(api: &Api, store: &Store, node: &NodeRecord) -> Result<
     let snapshot = store.snapshot().await?;
     if !snapshot.state.has_published_cluster_info {
         // No other node can have joined yet, so no range is taken. If this fails, the controller-manager does it.
-        if let Some(ranges) = nodes::first_pod_ranges(&snapshot.state.spec).filter(|_| node.kubelet.is_some()) {
+        if let Some(ranges) = nodes::first_pod_ranges(&snapshot.state).filter(|_| node.kubelet.is_some()) {
             let _ = api.merge(&nodes::named(&node.host.name), ranges).await;
         }
         for object in foundation::public_cluster_info() {

@@ -19,8 +19,8 @@ const PAUSE: Duration = Duration::from_millis(500);
 /// The first list is retried quickly for this long. A new node waits for it, and it fails until the API server is up
 /// and RBAC allows it.
 const EAGER_FOR: Duration = Duration::from_secs(15);
-/// A watch does not report that it has recovered. One that is still broken fails again within this time, so older
-/// failures are ignored.
+/// A watch that resumes without a list does not report that it has recovered. One that is still broken fails again
+/// within this time, so older failures are ignored.
 const FAILURE_LIFETIME: Duration = Duration::from_secs(12);
 /// The server ends a watch before this, so one that is still open has lost its connection.
 const LONGEST_WATCH: Duration = Duration::from_secs(300);
@@ -128,6 +128,7 @@ impl Api {
                 Ok(Event::InitApply(object)) => listed.extend(read(&object).map(|summary| (key(&object), summary))),
                 Ok(Event::InitDone) => {
                     is_listing = false;
+                    self.watch_failures.send_modify(|failures| drop(failures.remove(KindInfo::of::<K>().plural)));
                     cache.send_replace(Some(std::mem::take(&mut listed)));
                 }
                 Ok(Event::Apply(object)) => store(cache, &key(&object), read(&object)),

@@ -1,6 +1,7 @@
 //! From one file to a cluster, over real sshd, on hosts with systemd and no network.
 
 mod commands;
+mod founding;
 mod manifests;
 mod systemd;
 
@@ -153,6 +154,8 @@ fn the_cluster_is_built(site @ &Site { laptop, nodes: nodes @ [m1, .., w2], .. }
         });
         running.wait().fails(1, &["behind-a-jump: "]);
         site.await_nodes("m1 m2 m3 w1");
+        founding::assert_founded_together(&site.masters(), true);
+        assert_eq!(kubectl(laptop, "get nodes -o json | jq '[.items[].spec.podCIDR] | unique | length'"), "4");
         w2.sh("systemctl start sshd").ok();
         assert_eq!(laptop.sh(&apply).json()["changed"], true);
     });

@@ -133,7 +133,10 @@ pub async fn run(context: &Context, mut args: Args) -> Result<()> {
         enrolment.print_plan(context, &subject);
         return Ok(());
     }
-    ui::say(&format!("Going to {subject}"));
+    // `apply` runs init twice for several founders, which is no news.
+    if enrolment.writer.is_some() || !args.no_tokens {
+        ui::say(&format!("Going to {subject}"));
+    }
     if args.co_founders.is_some() {
         enrolment.write_records(context).await?;
         context.print(&json!(context.required_master()?.copy.state), "");

@@ -70,6 +70,11 @@ pub fn the_service_account_key_is_rotated<const MASTERS: usize>(cluster: &Cluste
         [[false; MASTERS], [false; MASTERS], [true; MASTERS]]
     );
     assert_eq!(cross_check(cluster.w1, &kubeconfig, &masters), (MASTERS * MASTERS, MASTERS * MASTERS));
+    let logs = masters.map(|master| master.read(&format!("{DATA}/logs/agent.log"))).concat();
+    assert!(logs.contains("released the Lease of the controller-manager"));
+    // The controllers may have got their own tokens from an API server that still signed with the old key.
+    kubectl(m1, "create namespace after-the-rotation");
+    until("the controllers work", || m1.sh("barque kubectl -n after-the-rotation get serviceaccount default").result());
 }
 
 pub fn the_encryption_key_is_rotated(cluster: &Cluster) {

@@ -9,6 +9,8 @@ use crate::support::*;
 
 /// The harness's own nftables table, in the host's network namespace.
 const TABLE: &str = "inet lab_fault";
+/// While a host has this file, its agent is started from it.
+pub const OLD_BINARY: &str = "/root/released/barque";
 
 #[derive(Debug, Clone, Copy)]
 pub enum Fault {
@@ -23,6 +25,7 @@ pub enum Fault {
     /// The share of incoming packets that is lost, in percent.
     PacketLoss(u8),
     FlushFirewall,
+    FullDisk,
 }
 
 impl Fault {
@@ -57,11 +60,12 @@ impl Fault {
         }
     }
 
-    pub fn draw_on_network(random: &mut Rng, peer: &Host) -> Self {
-        if random.bool() {
-            Self::OneWayPartition(peer.address.parse().unwrap())
-        } else {
-            Self::PacketLoss(random.u8(10..60))
+    /// The kinds that only the long suite has.
+    pub fn draw_further(random: &mut Rng, peer: &Host) -> Self {
+        match random.u8(0..3) {
+            0 => Self::OneWayPartition(peer.address.parse().unwrap()),
+            1 => Self::PacketLoss(random.u8(10..60)),
+            _ => Self::FullDisk,
         }
     }
 
@@ -81,7 +85,7 @@ impl Fault {
         let succeeds = |script: &str| host.sh(script).code == Some(0);
         let send = |signal: &str, program: &str| succeeds(&format!("pkill -{signal} -f '^([^ ]*/)?{program} '"));
         let has_database = || host.path(&format!("{DATA}/etcd/member/snap/db")).exists();
-        let is_in_use = succeeds(&format!("[ -e {DATA}/node.json ] || pgrep -x barque"));
+        let is_in_use = succeeds(&format!("[ -e {DATA}/node.json ] || pgrep -x 'barque|kubelet'"));
         let drop_incoming = |condition: String| {
             let chain = format!("chain in {{ type filter hook prerouting priority -400; iif eth0 {condition} drop; }}");
             host.sh(&format!("nft 'table {TABLE} {{ {chain}; }}'")).ok();
@@ -92,6 +96,7 @@ impl Fault {
             Self::OneWayPartition(peer) => drop_incoming(format!("ip saddr {peer}")),
             Self::PacketLoss(percent) => drop_incoming(format!("numgen random mod 100 < {percent}")),
             Self::FlushFirewall => succeeds("[ -n \"$(nft list tables)\" ] && nft flush ruleset"),
+            Self::FullDisk => host.set_data_disk_full(true),
             Self::PowerOff => {
                 host.power_off();
                 true
@@ -117,17 +122,24 @@ impl Fault {
         }
     }
 
-    /// Ends the fault, and starts the agent again as systemd would.
+    /// Ends the fault. On a host without systemd, it starts the agent again as systemd would.
     pub fn end(self, host: &Host) {
         match self {
             Self::PowerOff => host.power_on(),
             Self::Partition => host.set_cut_off(false),
+            Self::FullDisk => assert!(host.set_data_disk_full(false)),
             Self::Freeze(program) => {
                 host.sh(&format!("pkill -CONT -f '^([^ ]*/)?{program} ' || true")).ok();
             }
             Self::OneWayPartition(_) | Self::PacketLoss(_) => drop(host.sh(&format!("nft delete table {TABLE}")).ok()),
             _ => {}
         }
-        until("the agent runs", || host.sh(&format!("[ ! -e {DATA}/node.json ] || barque agent --detach")).result());
+        if host.path("/run/systemd/system").exists() {
+            // kubeadm's instructions have this in /etc/sysctl.d, which nothing in the lab reads.
+            host.sh("sysctl -q net.ipv4.ip_forward=1").ok();
+            return;
+        }
+        let barque = if host.path(OLD_BINARY).exists() { OLD_BINARY } else { "barque" };
+        until("the agent runs", || host.sh(&format!("[ ! -e {DATA}/node.json ] || {barque} agent --detach")).result());
     }
 }

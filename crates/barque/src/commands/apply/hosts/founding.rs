@@ -48,9 +48,7 @@ pub(super) async fn found(context: &Context, config: &Config, hosts: &mut [Host]
         let Some(failure) = outcome? else { continue };
         failures += &failure;
         if spare == 0 {
-            bail!(
-                "too few control-plane nodes have started for etcd's quorum. Fix them, and run this again:{failures}"
-            );
+            bail!("too few control-plane nodes have started. Fix the cause, and run this again:{failures}");
         }
         spare -= 1;
     }

@@ -88,6 +88,12 @@ impl ClusterState {
         !self.has_published_cluster_info && self.former.is_empty()
     }
 
+    /// Whether this is the first state of the same new cluster, with other settings. Once a cluster has served, nothing
+    /// corrects it, however late a founder arrives with such a state.
+    pub fn corrects(&self, held: &Self) -> bool {
+        self.id == held.id && self.has_never_served() && held.has_never_served() && self.spec != held.spec
+    }
+
     /// The settings for the components that `stage` restarts on `node`. If `node` is `None`, these are the settings of
     /// a node that the rollout has not yet reached in that stage.
     pub fn spec_for(&self, stage: Stage, node: Option<&Name>) -> &ClusterSpec {

@@ -11,7 +11,7 @@ use anyhow::{Context, Result};
 use rustix::mount::{self, MountFlags, MountPropagationFlags, UnmountFlags};
 
 use crate::cgroups::{self, Hierarchy};
-use crate::kit::{built, kit};
+use crate::kit::{barque, built, kit};
 use crate::wait::until;
 
 /// Machine-wide settings that a kubelet writes. Each host gets plain files in their place.
@@ -141,9 +141,8 @@ pub fn boot(disk: &Path, name: &str, init: &str) -> Result<()> {
     root.mount("tmpfs", "/run", "mode=755")?;
     root.mount("tmpfs", "/tmp", "")?;
     root.bind(&kit(), "/opt/kit", false)?;
-    for program in ["barque", "barque-lab"] {
-        root.bind(&built().join(program), format!("/usr/local/bin/{program}"), false)?;
-    }
+    root.bind(&barque(), "/usr/local/bin/barque", false)?;
+    root.bind(&built().join("barque-lab"), "/usr/local/bin/barque-lab", false)?;
     root.devices()?;
     root.kernel(&hierarchies)?;
 

@@ -13,3 +13,8 @@ pub(crate) fn built() -> PathBuf {
     let has_binaries = |directory: &&Path| directory.join("barque").is_file() && directory.join("barque-lab").is_file();
     own.ancestors().find(has_binaries).expect("barque is not built: run scripts/test").to_owned()
 }
+
+/// The barque under test. Benchmarks and the soak name the one that ships.
+pub(crate) fn barque() -> PathBuf {
+    std::env::var_os("BARQUE_LAB_BINARY").map_or_else(|| built().join("barque"), PathBuf::from)
+}

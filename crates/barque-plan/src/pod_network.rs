@@ -1,6 +1,7 @@
 //! The built-in pod network: a bridge on each node, and a route to each other node's pods.
 
 pub mod cni;
+pub mod founders;
 pub mod routes;
 pub mod rules;
 

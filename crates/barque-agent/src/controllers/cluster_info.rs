@@ -15,6 +15,7 @@ use barque_pki::jws;
 use barque_plan::addons::foundation;
 use barque_plan::objects::tokens::Token;
 use barque_plan::objects::{nodes, tokens};
+use barque_plan::pod_network::founders;
 use barque_plan::render::kubeconfig;
 use barque_plan::state_edit::StateEdit;
 use jiff::Timestamp;
@@ -25,9 +26,9 @@ pub(super) async fn sync(api: &Api, store: &Store, node: &NodeRecord) -> Result<
     let found = api.get(&tokens::cluster_info()).await?;
     let snapshot = store.snapshot().await?;
     if !snapshot.state.has_published_cluster_info {
-        // No other node can have joined yet, so no range is taken. If this fails, the controller-manager does it.
-        if let Some(ranges) = nodes::first_pod_ranges(&snapshot.state).filter(|_| node.kubelet.is_some()) {
-            let _ = api.merge(&nodes::named(&node.host.name), ranges).await;
+        // If this fails, as for a founder that has not registered yet, the controller-manager does it.
+        for (name, ranges) in founders::pod_range_patches(&snapshot.state) {
+            let _ = api.merge(&nodes::named(name), ranges).await;
         }
         for object in foundation::public_cluster_info() {
             api.apply(&object).await?;

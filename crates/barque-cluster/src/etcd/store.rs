@@ -123,7 +123,7 @@ impl Store {
             }
             // Only a restore rehearsal may start from another cluster's data.
             Ok(restored) if restored.state.id != state.id && !state.is_rehearsal => {}
-            Ok(restored) if restored.state.epoch < state.epoch => {
+            Ok(restored) if restored.state.epoch < state.epoch || state.corrects(&restored.state) => {
                 let next = ClusterState { generation: restored.state.generation + 1, ..state.clone() };
                 self.etcd.swap(STATE, restored.state_revision, next.encode()).await?;
             }

@@ -5,7 +5,6 @@ use super::hosts::ready_host;
 use super::readings::{Readings, seconds};
 use super::start::OWN_KUBECONFIG;
 use crate::host::Host;
-use crate::kit::built;
 use crate::kubeadm::LAB_KUBELET;
 use crate::lab::Lab;
 use crate::sshd;
@@ -16,7 +15,7 @@ const PROVIDE_PROGRAMS: &str = "chmod 755 /usr/local/bin/barque; echo BARQUE_BIN
 const APPLY: &str = "barque apply -f /root/cluster.yaml --yes";
 
 fn reachable_hosts<'a>(lab: &'a Lab, laptop: &Host<'_>, prefix: &str, numbers: std::ops::Range<u8>) -> Vec<Host<'a>> {
-    let barque = std::fs::read(built().join("barque")).unwrap();
+    let barque = std::fs::read(crate::kit::barque()).unwrap();
     let make = |number: u8| {
         let host = ready_host(lab, &format!("{prefix}{number}"), number);
         sshd::admit_again(laptop, &host);

@@ -14,6 +14,8 @@ use crate::lab::Lab;
 use crate::wait::until;
 
 const AT_ONCE: usize = 8;
+/// How many Nodes are watched for the controllers' edits.
+const SAMPLED: usize = 200;
 const QUIET: Duration = Duration::from_secs(2);
 const AUDIT: &str = "apiVersion: audit.k8s.io/v1
 kind: Policy
@@ -69,16 +71,10 @@ fn node(number: usize) -> Value {
 }
 
 /// The stock controllers edit each new Node several times, at 20 requests a second.
-fn await_quiet(admin: &Client) {
-    let versions = || {
-        let nodes = admin.get("/api/v1/nodes").unwrap();
-        nodes["items"]
-            .as_array()
-            .unwrap()
-            .iter()
-            .map(|node| node["metadata"]["resourceVersion"].clone())
-            .collect::<Vec<_>>()
-    };
+fn await_quiet(admin: &Client, nodes: usize) {
+    let version =
+        |number| admin.get(&format!("/api/v1/nodes/n{number}")).unwrap()["metadata"]["resourceVersion"].clone();
+    let versions = || (0..nodes).rev().step_by(nodes.div_ceil(SAMPLED)).map(version).collect::<Vec<_>>();
     until("the controllers have done with the new nodes", || {
         let before = versions();
         std::thread::sleep(QUIET);
@@ -117,7 +113,7 @@ fn with_nodes(readings: &mut Readings, m1: &Host<'_>, admin: &Client) {
         until("every node has a route", || {
             m1.sh(&format!("[ $(ip route | grep -c ' via 10\\.1[2-5]') -ge {to} ]")).result()
         });
-        await_quiet(admin);
+        await_quiet(admin, to);
         let by = format!("{to:4} nodes");
         let (memory, percent, lists) = idle(m1, lists);
         readings.note("Growth: idle memory (MiB)", &by, memory);

@@ -20,7 +20,7 @@ const OLD: &str = "version: 1.33.4";
 /// The quick kinds of work, held to every limit on disruption.
 #[test]
 fn planned_work_is_seamless() {
-    run(Mode::Alone, &["users", "renew", "rollback", "maintenance", "binary"]);
+    run(Mode::Alone, &["users", "renew", "rollback", "skip", "maintenance", "binary"]);
 }
 
 /// The slow kinds of work, on one control-plane node and a worker, beside another test.
@@ -93,6 +93,7 @@ fn run_chosen(cluster: &Cluster, chosen: &[&str]) {
             ("ca", keys::the_cas_are_rotated),
             ("broken-binary", upgrades::a_broken_binary_is_rolled_back),
             ("way-back", upgrades::the_way_back_is_checked),
+            ("skip", upgrades::a_node_whose_api_server_runs_is_not_skipped),
             ("upgrade", upgrades::go_up),
             ("upgraded-handovers", handovers::fail_no_read),
             ("downgrade", upgrades::go_down),

@@ -100,9 +100,7 @@ fn arguments(context: &ControlPlaneContext<'_>) -> Vec<String> {
     let peers: Vec<String> = peers.iter().map(|peer| format!("{}={}", peer.name, peer.peer_url())).collect();
     flags.set("initial-cluster", peers.join(","));
     flags.set("initial-cluster-state", cluster_state);
-    // Corrected settings raise a new cluster's epoch, perhaps after some of its founders have started.
-    let epoch = if matches!(context.etcd, EtcdStart::Found(_)) { 1 } else { context.state.epoch };
-    flags.set("initial-cluster-token", format_args!("{}-{epoch}", context.state.id));
+    flags.set("initial-cluster-token", format_args!("{}-{}", context.state.id, context.state.epoch));
     flags.overlay(&context.spec(DEFINITION.stage).etcd.extra_args);
     flags.list
 }

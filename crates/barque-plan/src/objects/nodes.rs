@@ -8,7 +8,6 @@ use barque_core::api::{Collection, Object, ObjectRef, each};
 use barque_core::node::Taint;
 use barque_core::spec::node_groups::label_key;
 use barque_core::spec::{ClusterSpec, Cni};
-use barque_core::state::ClusterState;
 use barque_core::state::report::AgentInfo;
 use barque_core::state::rollout::Progress;
 use barque_core::types::names::{Name, San};
@@ -197,27 +196,6 @@ pub fn master_marks(node: &Node, is_alone: bool, has_own_taints: bool) -> Value 
     patch
 }
 
-/// The patch that gives the first node its pod ranges, a second or two before the controller-manager would. `None` if
-/// the operator's flags affect how ranges are allocated.
-pub fn first_pod_ranges(state: &ClusterState) -> Option<Value> {
-    // Several founders would race with each other, and with each other's controller-managers.
-    let spec = Some(&state.spec).filter(|_| state.masters.len() == 1)?;
-    let is_about_ranges = |name: &str| name.contains("cidr") || name == "controllers";
-    if spec.controller_manager.extra_args.0.iter().any(|arg| is_about_ranges(&arg.name)) {
-        return None;
-    }
-    let first = |pods: IpNet| {
-        let range = pods.subnets(if pods.addr().is_ipv4() { 24 } else { 64 }).ok()?.next()?;
-        spec.network
-            .services
-            .iter()
-            .all(|services| !services.contains(&range) && !range.contains(&services))
-            .then(|| range.to_string())
-    };
-    let ranges: Vec<String> = spec.network.pods.iter().map(first).collect::<Option<_>>()?;
-    Some(json!({"spec": {"podCIDR": ranges.first(), "podCIDRs": ranges}}))
-}
-
 /// How many nodes the pod range has room for. `None` if another network hands out the addresses.
 pub fn capacity(spec: &ClusterSpec) -> Option<usize> {
     let room = |range: IpNet| {
@@ -264,16 +242,5 @@ mod tests {
         assert_eq!(mark(&mut node, false), json!([foreign, master_taint()]));
         node["spec"]["taints"] = json!([]);
         assert_eq!(mark(&mut node, false), json!([]));
-    }
-
-    #[test]
-    fn only_a_lone_founder_gets_the_first_pod_range_of_each_family() {
-        assert_eq!(first_pod_ranges(&crate::samples::state(3)), None);
-        let mut state = crate::samples::state(1);
-        state.spec.network.pods = "fd00:1::/56,10.244.0.0/16".parse().unwrap();
-        assert_eq!(first_pod_ranges(&state).unwrap()["spec"]["podCIDRs"], json!(["fd00:1::/64", "10.244.0.0/24"]));
-        state.spec.controller_manager.extra_args =
-            serde_json::from_value(json!([{"name": "node-cidr-mask-size-ipv4", "value": "26"}])).unwrap();
-        assert_eq!(first_pod_ranges(&state), None);
     }
 }

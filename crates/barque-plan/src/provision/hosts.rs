@@ -103,11 +103,12 @@ pub fn plan(hosts: &[(Role, Option<Seen>)], runs_etcd: bool) -> Result<Plan, Inv
         None => new_founders(hosts, runs_etcd),
     };
     let lead = lead.map_or(0, |(at, _)| at);
-    let step = |(at, (_, seen)): (usize, &(Role, Option<Seen>))| {
+    let step = |(at, (role, seen)): (usize, &(Role, Option<Seen>))| {
         let Some(seen) = seen else { return HostStep::Unreachable };
+        let is_founder = *role == Role::Master && founders.contains(&seen.name);
         match &seen.node {
-            _ if founders.contains(&seen.name) && at == lead => HostStep::Found,
-            _ if founders.contains(&seen.name) => HostStep::CoFound,
+            _ if is_founder && at == lead => HostStep::Found,
+            _ if is_founder => HostStep::CoFound,
             None => HostStep::Join,
             Some(node) if !node.has_joined => HostStep::Join,
             Some(node) if node.is_healthy => HostStep::Keep,
@@ -127,13 +128,12 @@ fn new_founders(hosts: &[(Role, Option<Seen>)], runs_etcd: bool) -> BTreeSet<Nam
     masters(hosts).take(if together { *FOUNDERS.end() } else { 1 }).map(|seen| seen.name.clone()).collect()
 }
 
-/// The founders of a cluster that has never served, which is founded again with the file's current settings. Each of
-/// them must confirm that, because the lead may have been cut off from a cluster that runs.
+/// The founders of a cluster that has never served, which is founded again with the file's current settings. The lead
+/// may only have been cut off, so any other node that knows better overrules it.
 fn unfinished_founders(lead: &Standing, hosts: &[(Role, Option<Seen>)]) -> BTreeSet<Name> {
-    let founders = &lead.unfinished_founders;
-    let confirms = |seen: &Seen| seen.node.as_ref().is_none_or(|node| node.unfinished_founders == *founders);
-    let is_confirmed = founders.iter().all(|name| masters(hosts).any(|seen| seen.name == *name && confirms(seen)));
-    if is_confirmed { founders.clone() } else { BTreeSet::new() }
+    let mut nodes = hosts.iter().filter_map(|(_, seen)| seen.as_ref()?.node.as_ref());
+    let has_served = nodes.any(|node| node.unfinished_founders.is_empty());
+    if has_served { BTreeSet::new() } else { lead.unfinished_founders.clone() }
 }
 
 /// Checks that these hosts fit the cluster's address ranges. `nodes` also counts hosts whose address is not known.
@@ -201,8 +201,8 @@ mod tests {
     }
 
     #[test]
-    fn a_cluster_is_founded_again_only_if_every_founder_says_that_it_never_served() {
-        use HostStep::{CoFound, Found};
+    fn a_cluster_is_founded_again_unless_a_node_says_that_it_has_served() {
+        use HostStep::{CoFound, Found, Join, Keep, Resume, Unreachable};
 
         let unfinished = |name: &str| {
             let (role, mut seen) = host(name, Master, Some("x"));
@@ -214,9 +214,9 @@ mod tests {
         let steps = |third| plan(&[unfinished("a"), unfinished("b"), third], true).unwrap().steps;
         assert_eq!(steps(unfinished("c")), [Found, CoFound, CoFound]);
         assert_eq!(steps(host("c", Master, None)), [Found, CoFound, CoFound]);
-        for third in [host("c", Master, Some("x")), host("d", Master, None), (Master, None)] {
-            assert!(!steps(third.clone()).contains(&Found), "{third:?}");
-        }
+        assert_eq!(steps(host("d", Master, None)), [Found, CoFound, Join]);
+        assert_eq!(steps((Master, None)), [Found, CoFound, Unreachable]);
+        assert_eq!(steps(host("c", Master, Some("x"))), [Resume, Resume, Keep]);
     }
 
     #[test]

@@ -3,13 +3,14 @@
 use anyhow::{Result, bail};
 use barque_core::Invalid;
 use barque_core::state::Phase;
-use barque_core::state::report::ClusterStatus;
+use barque_core::state::report::{ClusterStatus, MasterStatus};
 use barque_core::state::rollout::{ChangeStatus, Consent, Course, Kind, Requests};
 use barque_core::types::names::Name;
 use barque_plan::health::status;
 use jiff::SignedDuration;
 
 use crate::cluster::client::{ClusterClient, Stalled};
+use crate::cluster::served_certificate::served_at;
 use crate::terminal::{interrupt, ui};
 
 const CARRYING_ON: &str = "The control-plane nodes carry on by themselves. Run this command again to follow them";
@@ -158,5 +159,21 @@ impl ChangeOptions {
             ))),
             _ => Ok(()),
         }
+    }
+
+    /// For a change of Kubernetes's minor version. A node without its agent would go on serving the old version, and
+    /// the balancers would send newer controllers and kubelets to it.
+    pub async fn check_skipped_are_off(&self, cluster: &ClusterStatus) -> Result<(), Invalid> {
+        let is_passed_over = |master: &&MasterStatus| self.skip.contains(&master.name) && master.report.is_none();
+        for master in cluster.masters.iter().filter(is_passed_over) {
+            if served_at(&master.api).await.is_ok() {
+                return Err(Invalid(format!(
+                    "{} cannot be skipped, because its API server still runs. Start its agent with `systemctl start \
+                     barque`, or turn the host off",
+                    master.name
+                )));
+            }
+        }
+        Ok(())
     }
 }

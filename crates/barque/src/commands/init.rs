@@ -258,9 +258,7 @@ async fn invite(api: &Api, args: &Args, config: &Config) -> Result<(Invitation, 
 /// A cluster whose API server has never served holds nothing yet, so a corrected file replaces its settings.
 async fn take_new_settings(args: &Args, config: &Config, mut records: LocalMaster) -> Result<LocalMaster> {
     let state = &records.copy.state;
-    // Only `apply` has asked the other founders, which may be serving without this one.
-    let speaks_for_all = state.masters.len() == 1 || args.co_founders.is_some();
-    if !state.has_never_served() || !speaks_for_all || !records.copy.has_joined {
+    if !state.has_never_served() || !records.copy.has_joined {
         return Ok(records);
     }
     let defaults =
@@ -282,8 +280,8 @@ async fn take_new_settings(args: &Args, config: &Config, mut records: LocalMaste
         virtual_ip::check(address, state.active()).await?;
     }
     ui::say("The cluster has never served, so it takes the new settings");
-    // A later epoch replaces whatever state etcd holds already.
-    let next = ClusterState { spec, epoch: state.epoch + 1, generation: 0, ..state.clone() };
+    // The agent puts this into etcd, unless the other founders have begun to serve meanwhile.
+    let next = ClusterState { spec, generation: 0, ..state.clone() };
     records.copy.state = barque_pki::seal::with_identity(next, &keys)?;
     records.copy.identity = barque_pki::seal::seal(&keys, records.host().sealing_key)?;
     if !args.checks.dry_run {

@@ -11,7 +11,7 @@ use barque_core::node::{Host, Id, NodeRecord};
 use barque_core::state::{ClusterState, StateCopy};
 use barque_core::stored::Stored;
 use barque_core::types::names::Name;
-use barque_host::files;
+use barque_host::{facts, files};
 use barque_node::agent_client;
 use barque_node::local_state::{LocalMaster, LocalNode};
 use barque_node::reachability::founders::{self, Peer};
@@ -38,6 +38,7 @@ pub struct Founder {
 pub struct Meeting {
     pub own: Founder,
     pub others: Vec<Founder>,
+    pub lead_address: IpAddr,
     /// The address that the config file gives for this host, if any.
     pub fixed_address: Option<IpAddr>,
     pub sources: Option<Sources>,
@@ -47,6 +48,13 @@ pub struct Meeting {
 pub async fn meet(context: &Context, meeting: Meeting) -> Result<Host> {
     let options = HostOptions { address: meeting.fixed_address, ..HostOptions::default() };
     let own = &meeting.own;
+    // A join takes the address from which the host reaches the cluster, and `apply` has only asked for its usual one.
+    ensure!(
+        meeting.fixed_address.is_some() || facts::source_towards(meeting.lead_address) == Some(own.address),
+        "it reaches {} from another address than {}",
+        meeting.lead_address,
+        own.address
+    );
     let mut node = this_host::describe(&options, own.name.clone(), own.address, context.node_programs()?);
     node.programs.sources = meeting.sources.unwrap_or(node.programs.sources);
     node.kubelet = this_host::kubelet(&options, context.images_dir()?).await?;
@@ -66,7 +74,7 @@ pub async fn start(context: &Context, state: ClusterState) -> Result<()> {
     let enrolment = match LocalMaster::load(&context.layout)? {
         Some(held) => {
             ensure!(held.copy.state.id == state.id, "it is a node of another cluster");
-            let is_corrected = held.copy.state.epoch < state.epoch;
+            let is_corrected = state.corrects(&held.copy.state);
             let records = if is_corrected { records_in(context, held.node, state)? } else { held };
             if is_corrected {
                 replace_unused_records(&records).await?;

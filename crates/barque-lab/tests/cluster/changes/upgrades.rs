@@ -155,6 +155,21 @@ pub fn maintenance_holds_the_disruption_lock(cluster: &Cluster) {
     assert_eq!(kubectl(m1, "get nodes -o jsonpath='{.items[*].spec.unschedulable}'"), "");
 }
 
+pub fn a_node_whose_api_server_runs_is_not_skipped(cluster: &Cluster) {
+    let [m1, _, m3] = cluster.masters;
+    kill(m3, "barque agent");
+    await_status(m1, "m3: its agent is not reporting");
+    await_output(
+        m1,
+        "barque kubectl get clusters.barque.dev -o json | jq '.items[0].status.masters[2].report'",
+        "null",
+    );
+    let refused = m1.sh("barque upgrade 1.34.3 --skip m3 --dry-run");
+    m3.sh("barque agent --detach").ok();
+    refused.fails(2, &["m3 cannot be skipped"]);
+    cluster.await_rest();
+}
+
 pub fn a_new_barque_restarts_nothing(cluster: &Cluster) {
     let before = cluster.on_each_node(pids);
     cluster.seamless("every agent is replaced by another binary", || {

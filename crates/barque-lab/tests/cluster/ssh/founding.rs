@@ -16,7 +16,7 @@ pub fn assert_founded_together(masters: &[&Host], expected: bool) {
 fn a_founding_that_fails_is_finished_by_a_rerun() {
     let lab = Lab::start();
     let hosts = [1, 2, 3].map(|number| lab.host_with(&format!("m{number}"), number, Init::Systemd));
-    let masters @ [m1, _, m3] = hosts.each_ref();
+    let masters @ [m1, m2, m3] = hosts.each_ref();
     let laptop = &lab.host("laptop", 9);
     sshd::admit(laptop, &masters);
     for master in masters {
@@ -32,10 +32,18 @@ fn a_founding_that_fails_is_finished_by_a_rerun() {
         outcome
     };
 
-    scenario("a flag that stops the API servers is corrected in the file", || {
+    scenario("a flag that stops the API servers is corrected in the file, while one founder is away", || {
         apply("apiServer: {extraArgs: {no-such-flag: x}}").fails(1, &["unknown flag: --no-such-flag"]);
+        m3.sh("systemctl stop barque sshd").ok();
+        // m3 misses this correction, and makes another one that reaches nobody.
+        m3.write("/root/late.yaml", "apiVersion: barque.dev/v1\nkind: Cluster\nspec: {kubelet: {maxPods: 7}}\n");
+        m3.sh("barque init --config /root/late.yaml --co-founders '[]'").ok();
+        apply("").fails(1, &["10.77.0.3: "]);
+        kubectl(m2, "create namespace kept");
+        m3.sh("systemctl start sshd; barque init --no-tokens").ok();
+        await_healthy(m1, 3);
         apply("").ok();
-        await_healthy(laptop, 3);
+        m3.sh("barque kubectl get namespace kept; barque config show | not grep maxPods").ok();
         assert_founded_together(&masters, true);
         assert_eq!(cross_check(laptop, &m1.sh("barque kubeconfig").ok(), &masters), (9, 9));
         for master in masters {

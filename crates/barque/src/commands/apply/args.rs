@@ -7,9 +7,9 @@ use crate::cluster::rollout::ChangeOptions;
 #[derive(clap::Args)]
 #[command(after_help = "If the file lists control-plane nodes, barque logs in to each host with ssh, and builds or \
                         changes the cluster there. Otherwise it changes only the settings.\nA setting that the file \
-                        leaves out goes back to its default, except for the version, the endpoint, the extra and \
-                        public names, and what cannot change. Before it removes or restarts anything, apply shows \
-                        its plan and asks.\nIf apply is interrupted, run it again.")]
+                        leaves out goes back to its default, except for the versions, the endpoint, the extra and \
+                        public names, security, network.routing, and what cannot change. Before it removes or \
+                        restarts anything, apply shows its plan and asks.\nIf apply is interrupted, run it again.")]
 pub struct Args {
     /// barque's own config file, or kubeadm's; - is standard input
     #[arg(short, long, alias = "config", value_name = "FILE")]

@@ -134,6 +134,9 @@ pub async fn change(
         check_agreement(&to.node_groups, nodes.iter().map(|node| node.name.as_str()))?;
     }
     virtual_ip::check_change(context, cluster_client, &cluster.settings, &to).await?;
+    if to.version.series() != cluster.version.series() {
+        options.check_skipped_are_off(&cluster).await?;
+    }
     if to.version != cluster.version
         && let Some(note) = barque_artifacts::version_note(to.version)?
     {

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use anyhow::{Context as _, Result, bail};
 use barque_core::config::Config;
+use barque_core::list;
 use barque_core::state::ClusterState;
 use barque_core::types::names::San;
 use barque_plan::etcd::membership::quorum;
@@ -30,7 +31,14 @@ pub(super) async fn found(context: &Context, config: &Config, hosts: &mut [Host]
     };
     let state = init(&hosts[lead], Some(format!("--co-founders={}", json!(co_founders)))).await?;
     let state: ClusterState = serde_json::from_value(state)?;
-    let mut spare = state.masters.len() - quorum(state.masters.len());
+    let present = hosts.iter().filter(|host| is_founder(host)).count();
+    let mut spare = present.checked_sub(quorum(state.masters.len())).with_context(|| {
+        format!(
+            "{} began to found this cluster, and too few of them are listed and reachable. Bring them back, or start \
+             over with `barque reset` on each",
+            list(state.active().map(|host| &host.name))
+        )
+    })?;
     let request = &Request::StartAsFounder(Box::new(state));
     let start = async |host: &mut Host| {
         if host.step == HostStep::Found {
@@ -62,13 +70,13 @@ fn is_founder(host: &Host) -> bool {
 /// The hosts to tell the lead about, or `None` if it founds alone. If the founders cannot meet, the others join
 /// afterwards instead. A join names the exact fault, and fails without harm to the rest.
 async fn choose_co_founders(context: &Context, hosts: &mut [Host], lead: usize) -> Option<Vec<Value>> {
-    let founders: Vec<&Host> = hosts.iter().filter(|host| is_founder(host)).collect();
-    if founders.len() == 1 {
-        return None;
-    }
     if !hosts[lead].pins().is_empty() {
         // An earlier run has chosen them, and the lead's state lists them.
         return Some(Vec::new());
+    }
+    let founders: Vec<&Host> = hosts.iter().filter(|host| is_founder(host)).collect();
+    if founders.len() == 1 {
+        return None;
     }
     match meet(context, &founders).await {
         Ok(met) => Some(met.into_iter().skip(1).collect()),
@@ -89,6 +97,7 @@ async fn meet(context: &Context, hosts: &[&Host]) -> Result<Vec<Value>> {
         let meeting = Meeting {
             own: own.clone(),
             others: founders.iter().filter(|other| other.name != own.name).cloned().collect(),
+            lead_address: founders[0].address,
             fixed_address: host.entry.own_address(),
             sources: context.sources(),
         };

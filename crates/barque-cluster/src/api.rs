@@ -3,6 +3,7 @@
 //! Reads are typed. Writes are patches or server-side applies, because writing a typed object back would drop the
 //! fields that a newer server knows and `k8s-openapi` does not.
 
+mod cache_writer;
 mod client;
 mod error;
 mod exec;

@@ -11,6 +11,7 @@ use kube::runtime::watcher::{self, Event};
 use tokio::sync::watch::Sender;
 use tokio::time::{Instant, timeout};
 
+use super::cache_writer::CacheWriter;
 use super::client::{Api, REQUEST_TIMEOUT, WatchFailure};
 use super::error::Error;
 use super::read::{PAGE, Scope};
@@ -112,9 +113,16 @@ impl Api {
         let mut listed = BTreeMap::new();
         let mut is_listing = true;
         let began = Instant::now();
+        let mut writer = CacheWriter::new(cache);
         loop {
             // kube has a deadline for a silent watch, but none for a list that stalls in the middle of a page.
-            let next = if is_listing { timeout(REQUEST_TIMEOUT, events.next()).await } else { Ok(events.next().await) };
+            let next = async {
+                if is_listing { timeout(REQUEST_TIMEOUT, events.next()).await } else { Ok(events.next().await) }
+            };
+            let next = tokio::select! {
+                next = next => next,
+                never = writer.wake_readers_when_due() => never,
+            };
             let Ok(Some(event)) = next else {
                 self.note_failure(KindInfo::of::<K>(), self.timed_out());
                 events = start();
@@ -131,8 +139,8 @@ impl Api {
                     self.watch_failures.send_modify(|failures| drop(failures.remove(KindInfo::of::<K>().plural)));
                     cache.send_replace(Some(std::mem::take(&mut listed)));
                 }
-                Ok(Event::Apply(object)) => store(cache, &key(&object), read(&object)),
-                Ok(Event::Delete(object)) => store(cache, &key(&object), None),
+                Ok(Event::Apply(object)) => writer.store(&key(&object), read(&object)),
+                Ok(Event::Delete(object)) => writer.store(&key(&object), None),
                 Err(error) => {
                     if let watcher::Error::InitialListFailed(error) | watcher::Error::WatchStartFailed(error) = error {
                         self.note_failure(KindInfo::of::<K>(), self.failure(&error));
@@ -143,16 +151,4 @@ impl Api {
             }
         }
     }
-}
-
-/// Wakes the cache's readers only if the summary has changed.
-fn store<T: PartialEq>(cache: &WatchCache<T>, name: &str, summary: Option<T>) {
-    cache.send_if_modified(|held| {
-        let Some(held) = held.as_mut().filter(|held| held.get(name) != summary.as_ref()) else { return false };
-        match summary {
-            Some(summary) => held.insert(name.into(), summary),
-            None => held.remove(name),
-        };
-        true
-    });
 }

@@ -5,14 +5,20 @@
 
 use std::collections::BTreeMap;
 
-use barque_plan::network_policy::{Attachment, Inputs, OwnPod, Policy, compile, nftables};
+use barque_plan::network_policy::{Inputs, OwnPod, Policy, compile, nftables};
+use barque_plan::pod_network::cni::ConnectedPod;
 
 libfuzzer_sys::fuzz_target!(|text: &str| {
     let mut lines = text.lines();
     let mut next = || lines.next().unwrap_or_default();
     let policy = serde_json::from_str(next()).ok().and_then(|object| Policy::read(&object));
     let pod = serde_json::from_str(next()).ok().and_then(|object| OwnPod::read(&object));
-    let attachments = Vec::from_iter(Attachment::read(next().as_bytes()));
+    let connected = ConnectedPod::read(next().as_bytes());
+    if let Some(connected) = &connected {
+        connected.bridge_mac();
+        connected.portmap_call();
+    }
+    let attachments = Vec::from_iter(connected.map(|connected| connected.attachment));
     let groups = lines.filter_map(|line| serde_json::from_str(line).ok()).collect();
     let rules = compile(&Inputs {
         node: "w1",

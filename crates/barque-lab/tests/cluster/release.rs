@@ -1,11 +1,10 @@
 //! From the last release of barque to this one, host by host, under a steady client.
 
 use anyhow::ensure;
-use barque_lab::{Client, Host, Lab, Writer, kit, step, until};
+use barque_lab::{Client, Host, Lab, Writer, step, until};
 
 use crate::support::*;
 
-const OLD: &str = "/root/released/barque";
 const SETTINGS: &str = "files: {audit: audit.yaml}, apiServer: {extraArgs: {audit-policy-file: {file: audit}, \
                         audit-log-path: /var/log/audit.log}}, registries: {registry.example: {username: puller, \
                         passwordFile: password}}";
@@ -28,39 +27,40 @@ fn edit(barque: &str, filter: &str) -> String {
 #[test]
 #[ignore = "needs the released binary: scripts/check-release"]
 fn the_last_release_is_replaced_host_by_host() {
-    let released = std::fs::read(kit().join("released/barque")).expect("run scripts/check-release, which builds it");
     let lab = Lab::alone();
     let hosts =
         [("m1", 1), ("m2", 2), ("m3", 3), ("w1", 11), ("spare", 7)].map(|(name, number)| lab.host(name, number));
     let [m1, m2, m3, w1, spare] = &hosts;
     let nodes = [m1, m2, m3, w1];
     for host in &hosts {
-        host.write(OLD, &released);
+        install_last_release(host);
         host.write("/root/passphrase", "correct horse");
         host.write("/root/password", "hunter2");
         host.write("/root/new-password", "hunter3");
         host.write("/root/audit.yaml", "apiVersion: audit.k8s.io/v1\nkind: Policy\nrules: [{level: None}]\n");
-        host.sh(&format!("chmod +x {OLD}; mkdir -p /mnt/backups")).ok();
+        host.sh("mkdir -p /mnt/backups").ok();
     }
 
     let token = step("the released binary founds a cluster with users, files and backups", || {
-        let founded = m1.sh(&format!("{OLD} init {} -o json", config(m1, "", SETTINGS))).json();
+        let founded = m1.sh(&format!("{OLD_BINARY} init {} -o json", config(m1, "", SETTINGS))).json();
         for (host, role) in [(m2, "controlPlaneJoin"), (m3, "controlPlaneJoin"), (w1, "workerJoin")] {
-            join(host, &founded[role]["joinCommand"].as_str().unwrap().replacen("barque", OLD, 1));
+            join(host, &founded[role]["joinCommand"].as_str().unwrap().replacen("barque", OLD_BINARY, 1));
         }
-        m1.sh(&format!("{OLD} kubectl create secret generic kept --from-literal key=value; {OLD} san add old.example"))
-            .ok();
-        let token = m1.sh(&format!("{OLD} user add zoe")).ok();
+        m1.sh(&format!(
+            "{OLD_BINARY} kubectl create secret generic kept --from-literal key=value; {OLD_BINARY} san add old.example"
+        ))
+        .ok();
+        let token = m1.sh(&format!("{OLD_BINARY} user add zoe")).ok();
         let schedule = |every: &str| {
-            m1.sh(&format!("{OLD} apply {}", config(m1, "", &format!("{SETTINGS}, {}", backups(every, 9))))).ok()
+            m1.sh(&format!("{OLD_BINARY} apply {}", config(m1, "", &format!("{SETTINGS}, {}", backups(every, 9))))).ok()
         };
         schedule("10s");
         until("two copies are there", || m1.sh("[ $(ls /mnt/backups | wc -l) -ge 2 ]").result());
         schedule("6h");
-        m1.sh(&format!("{OLD} config show >/root/saved.yaml")).ok();
+        m1.sh(&format!("{OLD_BINARY} config show >/root/saved.yaml")).ok();
         token
     });
-    let kubeconfig = m1.sh(&format!("{OLD} kubeconfig")).ok();
+    let kubeconfig = m1.sh(&format!("{OLD_BINARY} kubeconfig")).ok();
     await_healthy(m1, 3);
     let before = nodes.map(pids);
     let but_kubelets = nodes.map(|node| pids_except(node, "kubelet"));
@@ -71,7 +71,7 @@ fn the_last_release_is_replaced_host_by_host() {
         replace_agent(m2);
         assert_eq!(nodes.map(pids), before);
         m2.sh("barque user add yan; barque san add new.example").ok();
-        m1.sh(&edit(OLD, ".backup.keep = 10")).ok();
+        m1.sh(&edit(OLD_BINARY, ".backup.keep = 10")).ok();
         m2.sh(&edit("barque", ".kubelet.maxPods = 42")).ok();
         m2.sh(&new_password).fails(2, &["a new password", "m1", "m3, w1"]);
     });
@@ -115,7 +115,7 @@ fn the_last_release_is_replaced_host_by_host() {
 
     step("what needed the new format is accepted, and the old binary says that it cannot read the cluster", || {
         m1.sh(&new_password).ok();
-        m1.sh(&format!("{OLD} status")).fails(1, &["install a newer barque"]);
+        m1.sh(&format!("{OLD_BINARY} status")).fails(1, &["install a newer barque"]);
     });
 
     let old_copies = m1.sh("ls /mnt/backups | grep -E 'Z_scheduled'").ok();

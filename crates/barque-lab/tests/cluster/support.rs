@@ -6,6 +6,7 @@ use barque_lab::{Client, Host, step, until};
 use serde_json::{Value, json};
 
 pub const DATA: &str = "/var/lib/barque";
+pub const OLD_BINARY: &str = "/root/released/barque";
 pub const IMAGE: &str = "docker.io/library/busybox:1.37";
 pub const STRAY_KEY: &str = "openssl genpkey -quiet -algorithm EC -pkeyopt ec_paramgen_curve:P-256 -out sa.key && \
                              openssl pkey -in sa.key -pubout -out sa.pub";
@@ -270,6 +271,13 @@ pub fn plant_program(host: &Host, directory: &str, program: &str, script: &str) 
     let path = format!("/opt/kit/bin/{directory}/{program}");
     host.write(&path, format!("#!/bin/sh\n{script}\n"));
     host.sh(&format!("chmod +x {path}")).ok();
+}
+
+/// Puts the binary of the last release on a host, as [`OLD_BINARY`].
+pub fn install_last_release(host: &Host) {
+    let released = barque_lab::kit().join("released/barque");
+    host.write(OLD_BINARY, std::fs::read(released).expect("run scripts/check-release, which builds it"));
+    host.sh(&format!("chmod +x {OLD_BINARY}")).ok();
 }
 
 /// What `barque upgrade` lists as running, for one key of `spec.versions`.

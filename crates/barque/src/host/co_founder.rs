@@ -15,7 +15,6 @@ use barque_host::{facts, files};
 use barque_node::agent_client;
 use barque_node::local_state::{LocalMaster, LocalNode};
 use barque_node::reachability::founders::{self, Peer};
-use barque_plan::components;
 use barque_plan::render::files::PRIVATE;
 use futures_util::future::try_join_all;
 use serde::{Deserialize, Serialize};
@@ -83,14 +82,7 @@ pub async fn start(context: &Context, state: ClusterState) -> Result<()> {
         }
         None => {
             let prepared = files::read(&context.layout.founder_record())?.context(START_OVER)?;
-            let records = records_in(context, NodeRecord::decode(&prepared)?, state)?;
-            Enrolment {
-                layouts: vec![records.layout.clone()],
-                program_resolver: records.program_resolver(),
-                programs: components::programs_of_host(&records.node, &records.copy.state.spec.network),
-                launcher: this_host::launcher(),
-                writer: enrol::writer(async move |_| records.write()),
-            }
+            Enrolment::of_new_master(records_in(context, NodeRecord::decode(&prepared)?, state)?)
         }
     };
     enrolment.execute(context).await?;

@@ -23,7 +23,7 @@ use barque_core::types::version::Version;
 use barque_core::types::version::VersionChoice;
 use barque_host::{files, logs, redundant_file, systemd};
 use barque_node::agent_client;
-use barque_node::local_state::LocalNode;
+use barque_node::local_state::{LocalMaster, LocalNode};
 use barque_pki::{identity, random, seal};
 use barque_plan::components;
 use barque_plan::health::status;
@@ -33,6 +33,7 @@ use barque_plan::versions::inventory;
 use futures_util::future::LocalBoxFuture;
 use serde_json::json;
 
+use super::this_host;
 use crate::cluster::resource::find_cluster_resource;
 use crate::context::Context;
 use crate::terminal::ui::Waiting;
@@ -179,6 +180,17 @@ pub fn lock(layout: &Layout) -> Result<files::Lock> {
 }
 
 impl<'a> Enrolment<'a> {
+    /// Sets up a control-plane node from records that have not been written yet.
+    pub fn of_new_master(records: LocalMaster) -> Self {
+        Self {
+            layouts: vec![records.layout.clone()],
+            program_resolver: records.program_resolver(),
+            programs: components::programs_of_host(&records.node, &records.copy.state.spec.network),
+            launcher: this_host::launcher(),
+            writer: writer(async move |_| records.write()),
+        }
+    }
+
     /// Carries on with nodes that exist. Program settings given now replace the stored ones.
     pub fn resuming(context: &Context, nodes: &[LocalNode], launcher: Launcher) -> Result<Self> {
         let first = nodes.first().context("there is no node to resume")?;

@@ -240,6 +240,12 @@ impl HostLine {
         self.0.set_message(text.to_owned());
     }
 
+    /// Ends one step. Without a terminal this prints nothing, since the host may have more steps to come.
+    pub fn pause(&self) {
+        self.0.set_message("done");
+        self.0.disable_steady_tick();
+    }
+
     pub fn finish(&self, text: &str) {
         self.say(text);
         self.0.disable_steady_tick();

@@ -9,8 +9,6 @@ use crate::support::*;
 
 /// The harness's own nftables table, in the host's network namespace.
 const TABLE: &str = "inet lab_fault";
-/// While a host has this file, its agent is started from it.
-pub const OLD_BINARY: &str = "/root/released/barque";
 
 #[derive(Debug, Clone, Copy)]
 pub enum Fault {
@@ -139,6 +137,7 @@ impl Fault {
             host.sh("sysctl -q net.ipv4.ip_forward=1").ok();
             return;
         }
+        // A host runs the last release for as long as it has that binary.
         let barque = if host.path(OLD_BINARY).exists() { OLD_BINARY } else { "barque" };
         until("the agent runs", || host.sh(&format!("[ ! -e {DATA}/node.json ] || {barque} agent --detach")).result());
     }

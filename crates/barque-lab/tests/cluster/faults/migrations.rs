@@ -1,9 +1,8 @@
 //! Random faults while a cluster moves to this barque: from kubeadm, and from the last release.
 
 use anyhow::ensure;
-use barque_lab::{Client, Init, Lab, kit, kubeadm, until};
+use barque_lab::{Client, Init, Lab, kubeadm, until};
 
-use super::fault::OLD_BINARY;
 use super::judge::Judge;
 use super::soak::{Soak, WORKER, assert_healed, balance};
 use crate::support::*;
@@ -44,16 +43,12 @@ fn faults_in_an_adoption_lose_nothing() {
 #[test]
 #[ignore = "needs the released binary: scripts/check-release"]
 fn faults_while_the_last_release_is_replaced_lose_nothing() {
-    let released = std::fs::read(kit().join("released/barque")).expect("run scripts/check-release, which builds it");
     let lab = Lab::start();
     let [m1, m2, m3, w1, laptop] =
         &[("m1", 1), ("m2", 2), ("m3", 3), (WORKER, 11), ("laptop", 9)].map(|(name, number)| lab.host(name, number));
     let masters = [m1, m2, m3];
     let nodes = [m1, m2, m3, w1];
-    for node in nodes {
-        node.write(OLD_BINARY, &released);
-        node.sh(&format!("chmod +x {OLD_BINARY}")).ok();
-    }
+    nodes.into_iter().for_each(install_last_release);
     masters.into_iter().for_each(barque_lab::Host::add_data_disk);
     let founded = m1.sh(&format!("{OLD_BINARY} init {} --no-kubelet -o json", config(m1, "", ""))).json();
     let command = |role: &str| founded[role]["joinCommand"].as_str().unwrap().replacen("barque", OLD_BINARY, 1);

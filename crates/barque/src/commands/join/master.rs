@@ -13,7 +13,6 @@ use barque_host::{facts, files, redundant_file, systemd};
 use barque_node::local_state::LocalMaster;
 use barque_node::{agent_client, local_state, reachability};
 use barque_pki::{identity, seal};
-use barque_plan::components;
 use barque_plan::etcd::membership;
 use barque_plan::objects::tokens::Ticket;
 use barque_plan::objects::{node_settings, nodes, tokens};
@@ -24,7 +23,7 @@ use crate::cluster::retry::with_retries;
 use crate::context::Context;
 use crate::host::checks;
 use crate::host::enrol::Enrolment;
-use crate::host::{enrol, this_host};
+use crate::host::this_host;
 use crate::terminal::ui;
 
 /// Runs the checks and prepares the join, without making this host a member yet.
@@ -75,20 +74,12 @@ pub(super) async fn prepare<'a>(
             node.host.name
         ));
     }
-    let programs = components::programs_of_host(&node, &snapshot.state.spec.network);
     let copy = StateCopy {
         state: snapshot.state,
         identity: seal::seal(&ticket.identity, node.host.sealing_key)?,
         has_joined: false,
     };
-    let records = LocalMaster::new(&context.layout, node, copy);
-    Ok(Enrolment {
-        layouts: vec![records.layout.clone()],
-        program_resolver: records.program_resolver(),
-        programs,
-        launcher: this_host::launcher(),
-        writer: enrol::writer(async move |_| records.write()),
-    })
+    Ok(Enrolment::of_new_master(LocalMaster::new(&context.layout, node, copy)))
 }
 
 async fn open_ticket(api: &Api, token: &BootstrapToken, key: &OpeningKey) -> Result<JoinTicket> {

@@ -140,7 +140,7 @@ pub(super) async fn change(
         .filter(|name| !changes.pruned.contains(name))
         .collect();
     save_cluster(context, config, hosts, lead).await?;
-    hosts[lead].remote.line.finish("done");
+    hosts[lead].remote.line.pause();
     Ok(())
 }
 

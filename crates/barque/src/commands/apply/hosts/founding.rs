@@ -48,7 +48,7 @@ pub(super) async fn found(context: &Context, config: &Config, hosts: &mut [Host]
             let outcome = host.remote.ask(request).await;
             host.settle(outcome.map(drop));
         }
-        Ok(host.failure.as_ref().map(|failure| format!("\n{}: {failure}", host.remote.destination)))
+        Ok(host.failure_line())
     };
     let mut starting: FuturesUnordered<_> = hosts.iter_mut().filter(|host| is_founder(host)).map(start).collect();
     let mut failures = String::new();

@@ -91,7 +91,15 @@ impl Host {
 
     pub fn settle(&mut self, outcome: Result<()>) {
         self.failure = self.failure.take().or(outcome.err().map(|error| barque_core::causes(error.as_ref())));
-        self.remote.line.finish(if self.failure.is_some() { "failed" } else { "done" });
+        match self.failure {
+            Some(_) => self.remote.line.finish("failed"),
+            None => self.remote.line.pause(),
+        }
+    }
+
+    /// A line to append to a message, if the work on this host has failed.
+    pub fn failure_line(&self) -> Option<String> {
+        Some(format!("\n{}: {}", self.remote.destination, self.failure.as_ref()?))
     }
 }
 
@@ -117,5 +125,5 @@ pub async fn on_each(hosts: &mut [Host], is_due: impl Fn(&Host) -> bool, work: i
 }
 
 pub fn failures(hosts: &[Host]) -> String {
-    hosts.iter().filter_map(|host| Some(format!("\n{}: {}", host.remote.destination, host.failure.as_ref()?))).collect()
+    hosts.iter().filter_map(Host::failure_line).collect()
 }

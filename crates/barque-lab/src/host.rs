@@ -117,7 +117,9 @@ impl<'a> Host<'a> {
 
     /// Leaves no free space on that file system, or frees it again. False if nothing was changed.
     pub fn set_data_disk_full(&self, is_full: bool) -> bool {
-        let size = if is_full { &format!("$(df --output=used {DATA} | tail -n 1 | xargs)k") } else { DATA_DISK_SIZE };
+        // To tmpfs a size of 0 means no limit, so an empty disk gets one page.
+        let in_use = format!("$(df --output=used {DATA} | awk 'END {{ print ($1 > 0 ? $1 : 4) }}')k");
+        let size = if is_full { &in_use } else { DATA_DISK_SIZE };
         let has_disk = self.data_disk.lock().unwrap().is_some();
         has_disk && self.sh(&format!("mount -o remount,size={size} {DATA}")).code == Some(0)
     }

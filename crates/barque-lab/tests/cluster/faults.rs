@@ -14,7 +14,7 @@ use barque_lab::{Client, Host, Lab, is_long_suite, step, until};
 use serde_json::json;
 
 use self::judge::Judge;
-use self::soak::{Soak, WORKER, assert_healed, balance, setting};
+use self::soak::{Soak, WORKER, assert_healed, await_pods_work, balance, setting};
 use crate::support::*;
 use crate::virtual_ip;
 
@@ -139,7 +139,7 @@ fn random_faults_lose_nothing_and_heal() {
             assert_healed(laptop, &hosts[..masters], &format!("{DATA}/pki"));
         });
         if worker.is_some() {
-            m1.sh("barque verify").ok();
+            await_pods_work(m1);
         }
     }
     assert!(soak.judge.as_ref().is_none_or(Judge::has_judged), "`status` never said that a node can be lost");

@@ -4,7 +4,7 @@ use anyhow::ensure;
 use barque_lab::{Client, Init, Lab, kubeadm, until};
 
 use super::judge::Judge;
-use super::soak::{Soak, WORKER, assert_healed, balance};
+use super::soak::{Soak, WORKER, assert_healed, await_pods_work, balance};
 use crate::support::*;
 
 const FAULTS_PER_HOST: usize = 7;
@@ -77,6 +77,6 @@ fn faults_while_the_last_release_is_replaced_lose_nothing() {
     });
     crate::formats::await_hardening(m1);
     assert_healed(laptop, &masters, &format!("{DATA}/pki"));
-    m1.sh("barque verify").ok();
+    await_pods_work(m1);
     soak.finish();
 }

@@ -5,6 +5,7 @@ use std::time::Duration;
 use anyhow::ensure;
 use barque_lab::{Client, Host, Writer, haproxy, is_long_suite, step, until};
 use fastrand::Rng;
+use serde_json::Value;
 
 use super::fault::Fault;
 use super::judge::Judge;
@@ -121,4 +122,21 @@ pub fn assert_healed(laptop: &Host, masters: &[&Host], pki: &str) {
     let shared =
         format!("cd {pki}; cat {{ca,etcd/ca,front-proxy-ca}}.* sa.* {DATA}/config/encryption.yaml | sha256sum");
     assert!(masters.iter().all(|master| master.sh(&shared).ok() == m1.sh(&shared).ok()));
+}
+
+/// Runs `barque verify`. Only its DNS check may need more than one run: client-go takes up to 45 s to notice that
+/// CoreDNS's watch has died with a fault, and until then CoreDNS does not know `verify`'s new Service.
+pub fn await_pods_work(master: &Host) {
+    until("CoreDNS knows new Services", || {
+        let report: Value = serde_json::from_str(&master.sh("barque verify -o json").stdout).unwrap();
+        let checks = report["checks"].as_array().unwrap_or_else(|| panic!("{report}"));
+        let failed: Vec<&Value> = checks.iter().filter(|check| check["passed"] != true).collect();
+        assert!(failed.iter().all(|check| check["name"] == "dns"), "{report}");
+        if !failed.is_empty() {
+            let log = master.sh("barque kubectl -n kube-system logs -l k8s-app=kube-dns --timestamps").stdout;
+            eprintln!("  DNS is late at {}:\n{log}", jiff::Timestamp::now());
+        }
+        ensure!(failed.is_empty(), "{report}");
+        Ok(())
+    });
 }

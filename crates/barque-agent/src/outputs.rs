@@ -211,6 +211,7 @@ pub(crate) enum Fault {
 pub(crate) struct EtcdHealth {
     pub percent_used: u8,
     pub leads: bool,
+    pub is_learner: bool,
     pub is_full: bool,
 }
 

@@ -120,8 +120,16 @@ impl MasterInputs {
         report.is_settled = control_plane.is_settled;
         report.is_starting = control_plane.is_starting;
         report.leads_etcd = control_plane.leads_etcd;
-        report.etcd_percent_used =
-            self.probes.borrow().get(&Component::ETCD).and_then(|health| Some(health.etcd?.percent_used));
+        let etcd_health = self.probes.borrow().get(&Component::ETCD).and_then(|health| health.etcd);
+        report.etcd_percent_used = etcd_health.map(|health| health.percent_used);
+        // Whoever reads a report counts a ready etcd towards the quorum.
+        if etcd_health.is_some_and(|health| health.is_learner)
+            && let Some(etcd) = report.components.get_mut(Component::ETCD.name()).filter(|etcd| etcd.ready)
+        {
+            etcd.ready = false;
+            etcd.detail = Some("it is a learner, and does not vote yet".into());
+            report.is_settled = false;
+        }
         report.handovers = self.membership.borrow().handovers + *self.handovers.borrow();
         report.links.clone_from(&self.closed_ports.borrow());
         report.kubeadm_masters.clone_from(&self.kubeadm_masters.borrow());

@@ -79,6 +79,7 @@ pub struct Status {
     pub version: Option<Version>,
     pub member: u64,
     pub leader: Option<u64>,
+    pub is_learner: bool,
     pub database_bytes: u64,
     pub bytes_in_use: u64,
     pub revision: i64,
@@ -390,6 +391,7 @@ impl Client {
             version: Version::find_in(&response.version),
             bytes_in_use: response.db_size_in_use,
             leader: (response.leader != 0).then_some(response.leader),
+            is_learner: response.is_learner,
             database_bytes: response.db_size,
             errors: response.errors,
         })

@@ -122,7 +122,9 @@ impl<S: Supervised> Prober<'_, S> {
             update(&self.output, |probes| {
                 probes.insert(component, session.health.clone());
             });
-            let pause = match (serves_old_certificate || session.health.fault.is_some(), began.elapsed() < CHANGE) {
+            let is_learner = session.health.etcd.is_some_and(|etcd| etcd.is_learner);
+            let is_changing = serves_old_certificate || is_learner || session.health.fault.is_some();
+            let pause = match (is_changing, began.elapsed() < CHANGE) {
                 (true, true) => WHILE_CHANGING,
                 (true, false) => WHILE_STEADY / 4,
                 (false, _) => WHILE_STEADY,
@@ -179,6 +181,7 @@ impl<S: Supervised> Prober<'_, S> {
         session.health.etcd = Some(EtcdHealth {
             percent_used: (status.database_bytes.saturating_mul(100) / quota).min(100) as u8,
             leads: status.leader == Some(status.member),
+            is_learner: status.is_learner,
             is_full: status.is_full(),
         });
         // An alarm is reported, but does not hold back the API server, which can still read.

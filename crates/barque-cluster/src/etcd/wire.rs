@@ -180,6 +180,8 @@ pub struct StatusResponse {
     pub errors: Vec<String>,
     #[prost(uint64, tag = "9")]
     pub db_size_in_use: u64,
+    #[prost(bool, tag = "10")]
+    pub is_learner: bool,
 }
 
 #[derive(Clone, PartialEq, Message)]

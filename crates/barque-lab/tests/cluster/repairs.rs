@@ -140,6 +140,30 @@ fn the_cluster_resource_is_put_back(cluster: &Cluster) {
     cluster.await_event("RepairedRecord");
 }
 
+/// Starts the agent of a host whose etcd is damaged, and holds the repair up just before the learner's promotion.
+fn start_agent_and_check_its_learner(victim: &Host, peer: &Host) {
+    let block_peers_port = |port: u16| {
+        let rule = format!("oif eth0 tcp dport {port} reject with tcp reset");
+        let chain = format!("chain out {{ type filter hook output priority 0; {rule}; }}");
+        victim.sh(&format!("nft 'add table lab; flush table lab; table lab {{ {chain}; }}'")).ok();
+    };
+    block_peers_port(2380);
+    victim.sh("barque agent --detach").ok();
+    await_members(peer, (2, 1));
+    until("the learner has tried to start", || {
+        victim.sh(&format!("grep -q 'cannot fetch cluster info' {DATA}/logs/etcd.log")).result()
+    });
+    // Now the learner can catch up, but its agent cannot ask for the promotion.
+    block_peers_port(2379);
+    let learner = until("the learner answers", || {
+        let etcd = own_report(victim)?["components"]["etcd"].clone();
+        ensure!(etcd["ready"] == true || etcd["detail"].to_string().contains("does not vote"), "{etcd}");
+        Ok(etcd)
+    });
+    assert_eq!(learner["ready"], false, "a learner was counted towards the quorum");
+    victim.sh("nft delete table lab").ok();
+}
+
 fn a_damaged_member_is_seeded_again(cluster: &Cluster) {
     let masters @ [m1, m2, m3] = cluster.masters;
     kubectl(m1, "create configmap marked --from-literal mark=untouched-value");
@@ -155,7 +179,7 @@ fn a_damaged_member_is_seeded_again(cluster: &Cluster) {
         scenario(name, || {
             reboot_without_agent(victim);
             damage(victim);
-            victim.sh("barque agent --detach").ok();
+            start_agent_and_check_its_learner(victim, m1);
             until("it is seeded again", || {
                 ensure!(own_report(victim)?["repairs"].to_string().contains("etcd was seeded again"));
                 Ok(())

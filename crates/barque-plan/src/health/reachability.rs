@@ -58,14 +58,16 @@ pub fn can_lose(cluster: &ClusterStatus) -> Option<usize> {
     if masters.len() > MOST_MASTERS || cluster.masters.iter().any(|master| master.phase == Phase::Kubeadm) {
         return None;
     }
-    let has_own_etcd = cluster.settings.etcd.external.is_none();
-    let [at_worst, at_best] = [false, true].map(|assumed| tolerance(&masters, has_own_etcd, assumed));
+    // A dead node that is being removed raises the quorum until etcd has dropped its member.
+    let dead_voters = cluster.masters.iter().filter(|master| master.phase == Phase::Leaving && !master.is_etcd_up());
+    let etcd_quorum = cluster.settings.etcd.external.is_none().then(|| quorum(masters.len() + dead_voters.count()));
+    let [at_worst, at_best] = [false, true].map(|assumed| tolerance(&masters, etcd_quorum, assumed));
     (at_worst == at_best).then_some(at_worst)
 }
 
 /// The number of nodes that can be lost, if every link that has not been observed works (`assumed`) or does not. Sets
-/// of nodes are bit masks.
-fn tolerance(masters: &[&MasterStatus], has_own_etcd: bool, assumed: bool) -> usize {
+/// of nodes are bit masks. An external etcd needs no quorum among these nodes.
+fn tolerance(masters: &[&MasterStatus], etcd_quorum: Option<usize>, assumed: bool) -> usize {
     let members =
         |set: u32| masters.iter().enumerate().filter(move |(at, _)| set >> at & 1 == 1).map(|(_, master)| *master);
     let is_ready =
@@ -78,11 +80,13 @@ fn tolerance(masters: &[&MasterStatus], has_own_etcd: bool, assumed: bool) -> us
         masters.iter().any(|from| closed_ports(from, master).is_some_and(|ports| ports.contains(&master.api.port)))
     };
     let works = |&set: &u32| {
-        let has_quorum = members(set).count() >= quorum(masters.len())
-            && members(set).all(|from| members(set).all(|to| reaches(from, to, &|port| port != to.api.port)));
+        let has_quorum = |needed: usize| {
+            members(set).count() >= needed
+                && members(set).all(|from| members(set).all(|to| reaches(from, to, &|port| port != to.api.port)))
+        };
         members(set).all(|master| is_ready(master, Component::ETCD))
             && members(set).any(|master| is_ready(master, Component::API_SERVER) && !is_closed_to_some(master))
-            && (has_quorum || !has_own_etcd)
+            && etcd_quorum.is_none_or(has_quorum)
     };
     let sets = || 0..1_u32 << masters.len();
     let working: Vec<u32> = sets().filter(works).collect();
@@ -122,6 +126,15 @@ mod tests {
     fn one_direction_of_one_link_is_enough_to_lose_the_margin() {
         let mut cluster = samples::status(3);
         close(&mut cluster, 1, "m3", &[2380]);
+        assert_eq!(can_lose(&cluster), Some(0));
+    }
+
+    #[test]
+    fn a_dead_node_that_is_being_removed_still_counts_against_the_quorum() {
+        let mut cluster = samples::status(4);
+        cluster.masters[3].phase = Phase::Leaving;
+        assert_eq!(can_lose(&cluster), Some(1));
+        cluster.masters[3].report = None;
         assert_eq!(can_lose(&cluster), Some(0));
     }
 

@@ -71,10 +71,18 @@ fn faults_while_the_last_release_is_replaced_lose_nothing() {
             await_healthy(m1, 3);
         });
     }
-    until("the cluster has the new format", || {
-        ensure!(status(m1)?["format"] == 2);
-        Ok(())
+    let is_rolled_back = until("the cluster has the new format, and its rollout has ended", || {
+        let status = status(m1)?;
+        let is_rolled_back = status["lastFailed"].is_object();
+        let is_hardened = status["settings"]["security"].is_object();
+        ensure!(status["format"] == 2 && status["change"].is_null() && (is_hardened || is_rolled_back), "{status}");
+        Ok(is_rolled_back)
     });
+    // A node that fails during its turn may have failed because of the change, so barque rolls back and stops there.
+    if is_rolled_back {
+        eprintln!("  the hardening was rolled back:\n{}", m1.sh("barque status").stdout);
+        m1.sh(&edit_settings(r#".spec.security = {hardening: "compatible"}"#)).ok();
+    }
     crate::formats::await_hardening(m1);
     assert_healed(laptop, &masters, &format!("{DATA}/pki"));
     await_pods_work(m1);

@@ -139,6 +139,16 @@ impl<'a> Host<'a> {
         self.hub.shell(&format!("ip link set port{} {bridge}", self.number));
     }
 
+    /// Puts one nftables rule on a hook, such as `tcp dport 2380 drop` on `input`. It replaces any earlier one.
+    pub fn set_packet_filter(&self, hook: &str, rule: &str) {
+        let chain = format!("chain {hook} {{ type filter hook {hook} priority -400; {rule}; }}");
+        self.sh(&format!("nft 'add table inet lab; delete table inet lab; table inet lab {{ {chain}; }}'")).ok();
+    }
+
+    pub fn remove_packet_filter(&self) {
+        self.sh("nft delete table inet lab").ok();
+    }
+
     /// Stops or continues every process of the host. Its kernel goes on answering for its addresses.
     pub fn set_frozen(&self, is_frozen: bool) {
         // The host has a PID namespace of its own, so -1 reaches nothing else.

@@ -152,12 +152,10 @@ fn bad_joins_change_nothing_and_dead_ones_expire() {
     long_scenario("a joiner that the others cannot reach is told so", || {
         m2.sh(&format!("ip address add 10.78.0.2/24 dev eth0; {command} --apiserver-advertise-address 10.78.0.2"))
             .fails(1, &["cannot reach this host at 10.78.0.2", "m1: port 6443"]);
-        m2.sh(&format!(
-            "nft 'add table inet f; add chain inet f i {{ type filter hook input priority 0; }}; \
-             add rule inet f i tcp dport 2380 drop'; {command}"
-        ))
-        .fails(1, &["m1: port 2380: no answer"]);
-        m2.sh(&format!("nft delete table inet f; [ ! -e {DATA} ]")).ok();
+        m2.set_packet_filter("input", "tcp dport 2380 drop");
+        m2.sh(&command).fails(1, &["m1: port 2380: no answer"]);
+        m2.remove_packet_filter();
+        m2.sh(&format!("[ ! -e {DATA} ]")).ok();
         assert_eq!(members(m1).unwrap(), (1, 0));
     });
 

@@ -52,13 +52,11 @@ fn nodes_run_pods() {
         assert_eq!((ways.matches("dev eth0").count(), ways.matches("dev barque.vx").count()), (0, 4), "{ways}");
     });
     long_scenario("verify fails when the tunnel is blocked", || {
-        w2.sh("nft 'add table inet block; add chain inet block in { type filter hook input priority 0; }; \
-               add rule inet block in udp dport 8472 drop'")
-            .ok();
+        w2.set_packet_filter("input", "udp dport 8472 drop");
         let failed = m1.sh("barque verify");
         assert!(failed.stdout.contains("8 of 20 failed"), "{failed:?}");
         failed.fails(1, &["pod-to-pod"]);
-        w2.sh("nft delete table inet block").ok();
+        w2.remove_packet_filter();
     });
     scenario("a pod survives the death of the agent, the kubelet and containerd", || {
         run_pod(m1, "steady", w1, json!({}));

@@ -143,9 +143,7 @@ fn the_cluster_resource_is_put_back(cluster: &Cluster) {
 /// Starts the agent of a host whose etcd is damaged, and holds the repair up just before the learner's promotion.
 fn start_agent_and_check_its_learner(victim: &Host, peer: &Host) {
     let block_peers_port = |port: u16| {
-        let rule = format!("oif eth0 tcp dport {port} reject with tcp reset");
-        let chain = format!("chain out {{ type filter hook output priority 0; {rule}; }}");
-        victim.sh(&format!("nft 'add table lab; flush table lab; table lab {{ {chain}; }}'")).ok();
+        victim.set_packet_filter("output", &format!("oif eth0 tcp dport {port} reject with tcp reset"));
     };
     block_peers_port(2380);
     victim.sh("barque agent --detach").ok();
@@ -161,7 +159,7 @@ fn start_agent_and_check_its_learner(victim: &Host, peer: &Host) {
         Ok(etcd)
     });
     assert_eq!(learner["ready"], false, "a learner was counted towards the quorum");
-    victim.sh("nft delete table lab").ok();
+    victim.remove_packet_filter();
 }
 
 fn a_damaged_member_is_seeded_again(cluster: &Cluster) {

@@ -40,14 +40,12 @@ fn one_is_powered_off(cluster: &Cluster, master: &Host) {
 
 fn closed_etcd_ports_are_noticed(&Cluster { m1, m2, .. }: &Cluster) {
     await_status(m2, "healthy, and can lose 1");
-    m1.sh("nft 'add table inet block; add chain inet block in { type filter hook input priority 0; }; \
-           add rule inet block in iif eth0 tcp dport { 2379, 2380 } drop'")
-        .ok();
+    m1.set_packet_filter("input", "iif eth0 tcp dport { 2379, 2380 } drop");
     await_status(m2, "m1: m2, m3 cannot reach it on TCP 2379, 2380");
     assert_eq!(status(m2).unwrap()["canLose"], 0);
     let diagnosis = m2.sh("barque doctor");
     assert!(diagnosis.code == Some(1) && diagnosis.stdout.contains("TCP 2379, 2380"), "{diagnosis:?}");
-    m1.sh("nft delete table inet block").ok();
+    m1.remove_packet_filter();
     await_status(m2, "healthy, and can lose 1");
 }
 

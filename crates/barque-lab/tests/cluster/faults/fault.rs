@@ -8,7 +8,6 @@ use fastrand::Rng;
 use crate::support::*;
 
 /// The harness's own nftables table, in the host's network namespace.
-const TABLE: &str = "inet lab_fault";
 
 #[derive(Debug, Clone, Copy)]
 pub enum Fault {
@@ -85,8 +84,7 @@ impl Fault {
         let has_database = || host.path(&format!("{DATA}/etcd/member/snap/db")).exists();
         let is_in_use = succeeds(&format!("[ -e {DATA}/node.json ] || pgrep -x 'barque|kubelet'"));
         let drop_incoming = |condition: String| {
-            let chain = format!("chain in {{ type filter hook prerouting priority -400; iif eth0 {condition} drop; }}");
-            host.sh(&format!("nft 'table {TABLE} {{ {chain}; }}'")).ok();
+            host.set_packet_filter("prerouting", &format!("iif eth0 {condition} drop"));
             true
         };
         match self {
@@ -129,7 +127,7 @@ impl Fault {
             Self::Freeze(program) => {
                 host.sh(&format!("pkill -CONT -f '^([^ ]*/)?{program} ' || true")).ok();
             }
-            Self::OneWayPartition(_) | Self::PacketLoss(_) => drop(host.sh(&format!("nft delete table {TABLE}")).ok()),
+            Self::OneWayPartition(_) | Self::PacketLoss(_) => host.remove_packet_filter(),
             _ => {}
         }
         if host.path("/run/systemd/system").exists() {

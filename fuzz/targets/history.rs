@@ -1,4 +1,4 @@
-//! The cluster's state as etcd holds it, with the history of settings that `barque history` and `barque undo` read.
+//! The cluster's state as etcd holds it, with the history of settings that `barque config history` and `undo` read.
 
 #![no_main]
 

@@ -240,9 +240,13 @@ impl HostLine {
         self.0.set_message(text.to_owned());
     }
 
-    /// Ends one step. Without a terminal this prints nothing, since the host may have more steps to come.
-    pub fn pause(&self) {
-        self.0.set_message("done");
+    /// Ends one step. Without a terminal a success prints nothing, since the host may have more steps to come.
+    pub fn end_step(&self, succeeded: bool) {
+        if succeeded {
+            self.0.set_message("done");
+        } else {
+            self.say("failed");
+        }
         self.0.disable_steady_tick();
     }
 

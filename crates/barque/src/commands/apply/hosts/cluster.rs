@@ -140,7 +140,7 @@ pub(super) async fn change(
         .filter(|name| !changes.pruned.contains(name))
         .collect();
     save_cluster(context, config, hosts, lead).await?;
-    hosts[lead].remote.line.pause();
+    hosts[lead].remote.line.end_step(true);
     Ok(())
 }
 

@@ -91,10 +91,7 @@ impl Host {
 
     pub fn settle(&mut self, outcome: Result<()>) {
         self.failure = self.failure.take().or(outcome.err().map(|error| barque_core::causes(error.as_ref())));
-        match self.failure {
-            Some(_) => self.remote.line.finish("failed"),
-            None => self.remote.line.pause(),
-        }
+        self.remote.line.end_step(self.failure.is_none());
     }
 
     /// A line to append to a message, if the work on this host has failed.

@@ -134,7 +134,7 @@ async fn switch_all(
 async fn on_each(hosts: &mut [Listed], work: &impl AsyncFn(&mut Listed) -> Result<()>) -> Result<()> {
     let attempt = async |host: &mut Listed| {
         let outcome = work(host).await;
-        host.remote.line.finish(if outcome.is_ok() { "done" } else { "failed" });
+        host.remote.line.end_step(outcome.is_ok());
         outcome.err().map(|error| format!("\n{}: {}", host.remote.destination, barque_core::causes(error.as_ref())))
     };
     let failures: Vec<Option<String>> = stream::iter(hosts).map(attempt).buffered(AT_ONCE).collect().await;

@@ -173,6 +173,12 @@ pub fn halt(cluster: &ClusterStatus) -> Option<String> {
     ))
 }
 
+/// Why the latest rollout was rolled back, if it was. No command may have been there to say so.
+pub fn latest_rollback(cluster: &ClusterStatus) -> Option<&str> {
+    let failed = cluster.last_failed.as_ref()?;
+    (cluster.change.is_none() && failed.number == cluster.changes_begun).then_some(&failed.reason)
+}
+
 const REBOOTING: &str = "it is being rebooted";
 
 fn is_being_rebooted(node: &str, cluster: &ClusterStatus) -> bool {
@@ -277,7 +283,10 @@ pub fn lags_in_names(master: &MasterStatus) -> bool {
 
 #[cfg(test)]
 mod tests {
+    use barque_core::state::rollout::Kind;
+
     use super::*;
+    use crate::rollout::Edit;
 
     #[test]
     fn planned_work_raises_no_alarm_and_a_failure_within_it_does() {
@@ -297,6 +306,29 @@ mod tests {
         cluster.maintenance.extend(cluster.disruption_lock.clone());
         assert!(faults(&cluster).is_empty() && planned_work(&cluster)[0].contains("in maintenance"));
         assert_eq!(crate::health::reachability::can_lose(&cluster), Some(0));
+    }
+
+    #[test]
+    fn a_rollback_is_shown_until_the_next_rollout_but_a_refused_one_never() {
+        let run = |mut state: ClusterState, midway: Edit, onward: Edit| {
+            let mut wanted = state.spec.clone();
+            wanted.version.minor += 1;
+            state.changes.wanted = Some(wanted);
+            for edit in [Edit::Begin(Kind::Settings), midway] {
+                state = edit.apply(&state, Timestamp::UNIX_EPOCH);
+            }
+            while state.changes.current.is_some() {
+                state = onward.apply(&state, Timestamp::UNIX_EPOCH);
+            }
+            state
+        };
+        let shown = |state: &ClusterState| latest_rollback(&of(state, &BTreeMap::new())).map(str::to_owned);
+
+        let fail = Edit::Fail { node: None, reason: "it broke".into() };
+        let failed = run(crate::samples::state(3), fail, Edit::Retreat([].into()));
+        assert_eq!(shown(&failed).as_deref(), Some("it broke"));
+        assert_eq!(shown(&run(failed.clone(), Edit::ReleaseLock, Edit::Advance)), None);
+        assert_eq!(shown(&run(failed, Edit::RefuseWayBack("too late".into()), Edit::Advance)), None);
     }
 
     #[test]

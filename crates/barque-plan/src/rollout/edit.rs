@@ -105,6 +105,8 @@ fn end(state: &mut ClusterState, change: Change) {
     state.changes.wanted.take_if(|wanted| Some(&*wanted) == change.to.as_ref());
     match change.course {
         Course::Forward => {
+            // A refused request to go back left this note, but the rollout has now succeeded.
+            state.changes.last_failed.take_if(|failed| failed.number == change.number);
             adoption::end(state, change.kind);
             if let Some(to) = change.to {
                 state.etcd_version = to.versions.etcd.unwrap_or(state.etcd_version);

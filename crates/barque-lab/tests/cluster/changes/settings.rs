@@ -61,6 +61,8 @@ pub fn are_rolled_back(cluster: &Cluster) {
     });
     assert_eq!(masters.iter().zip(&before).filter(|(master, before)| pids(master) != **before).count(), 1);
     assert_eq!(m1.sh("barque config show").ok(), settings);
+    let shown = m1.sh("barque status").stdout;
+    assert!(shown.contains("The latest rollout was rolled back") && shown.contains("--nonesuch"), "{shown}");
     await_output(
         m1,
         "barque kubectl get clusters.barque.dev barque -o json | jq '.spec | tostring | contains(\"nonesuch\")'",

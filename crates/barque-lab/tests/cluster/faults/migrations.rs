@@ -79,8 +79,9 @@ fn faults_while_the_last_release_is_replaced_lose_nothing() {
         Ok(is_rolled_back)
     });
     // A node that fails during its turn may have failed because of the change, so barque rolls back and stops there.
+    // The second rollout has no faults. It must succeed, which shows that the change itself was not the cause.
     if is_rolled_back {
-        eprintln!("  the hardening was rolled back:\n{}", m1.sh("barque status").stdout);
+        eprintln!("{}", m1.sh("barque status").stdout);
         m1.sh(&edit_settings(r#".spec.security = {hardening: "compatible"}"#)).ok();
     }
     crate::formats::await_hardening(m1);

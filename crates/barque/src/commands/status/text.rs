@@ -7,7 +7,7 @@ use barque_core::state::adoption::{Direction, Serving};
 use barque_core::state::report::{ClusterStatus, ComponentReport, MasterStatus};
 use barque_core::state::rollout::Kind;
 use barque_core::stored::Format;
-use barque_plan::health::reachability;
+use barque_plan::health::{reachability, status};
 use barque_plan::objects::nodes::NodeSummary;
 use barque_plan::rollout::adoption::follows_settings;
 use barque_plan::rollout::{formats, reboot};
@@ -141,7 +141,10 @@ fn describe_reboots(cluster: &ClusterStatus) -> String {
 }
 
 fn describe_change(cluster: &ClusterStatus) -> String {
-    let Some(change) = &cluster.change else { return String::new() };
+    let Some(change) = &cluster.change else {
+        let reason = status::latest_rollback(cluster).unwrap_or_default();
+        return section("The latest rollout was rolled back", &Vec::from_iter(reason.lines().map(str::to_owned)));
+    };
     let rollout_details = &change.rollout_details;
     let mut lines =
         vec![format!("{}, for {}", change.step(), ui::rough(Timestamp::now().duration_since(change.since)))];

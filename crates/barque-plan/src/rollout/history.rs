@@ -10,6 +10,7 @@ use barque_core::state::history::{FieldChange, Origin, Revision};
 use barque_core::stored::Format;
 use barque_core::{Invalid, list};
 use jiff::Timestamp;
+use k8s_openapi::api::core::v1::ObjectReference;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
@@ -151,9 +152,15 @@ pub fn undone(revision: &Revision, held: &ClusterSpec) -> Result<ClusterSpec, In
 pub fn event(state: &ClusterState, revision: &Revision) -> Manifest {
     let fields = list(differences(revision).iter().take(20).map(|difference| &difference.field));
     let name = format!("{}.change-{}-{:x}", state.name, revision.number, revision.time.as_second());
-    let uid = state.accepted.as_ref().map(|accepted| &accepted.uid);
+    let cluster = ObjectReference {
+        api_version: Some("barque.dev/v1".into()),
+        kind: Some("Cluster".into()),
+        name: Some(state.name.to_string()),
+        uid: state.accepted.as_ref().map(|accepted| accepted.uid.clone()),
+        ..ObjectReference::default()
+    };
     let details = json!({
-        "involvedObject": {"apiVersion": "barque.dev/v1", "kind": "Cluster", "name": state.name, "uid": uid},
+        "involvedObject": cluster,
         "type": "Normal",
         "reason": "SettingsChanged",
         "message": format!("Change {} ({}): {fields}", revision.number, revision.origin),
@@ -175,6 +182,18 @@ mod tests {
         let before = state.clone();
         state.spec = serde_json::from_value(spec).unwrap();
         record(&before, state, &Origin { command: command.into(), user: String::new() }, Timestamp::UNIX_EPOCH);
+    }
+
+    #[test]
+    fn an_event_needs_no_uid_since_a_restore_forgets_it() {
+        let mut state = samples::state(1);
+        state.accepted = None;
+        change(&mut state, &json!({"kubelet": {"maxPods": 30}}), "barque apply");
+        let event = event(&state, &state.changes.history[0]).to_json();
+        assert_eq!(
+            event["involvedObject"],
+            json!({"apiVersion": "barque.dev/v1", "kind": "Cluster", "name": state.name})
+        );
     }
 
     fn settings() -> impl Strategy<Value = Value> {

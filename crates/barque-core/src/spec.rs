@@ -217,6 +217,13 @@ impl ClusterSpec {
         self.security.unwrap_or(SecuritySpec::NONE)
     }
 
+    /// The default outlasts kube-proxy's `minSyncPeriod` of 1 s, by which its rules may lag behind the `kubernetes`
+    /// Service's endpoints. Format 1 has no `security`, and keeps its 1 s so that replacing barque restarts nothing.
+    pub fn drain_seconds(&self) -> i64 {
+        let default = if self.security.is_some() { 2 } else { 1 };
+        self.api_server.drain_delay.map_or(default, |delay| delay.0.as_secs())
+    }
+
     pub fn coredns_image(&self) -> String {
         let tag = self.versions.core_dns.map(|version| format!("v{version}"));
         self.dns.image.clone().unwrap_or_else(|| coredns_image(&self.image_repository, tag.as_deref()))
@@ -318,7 +325,7 @@ impl ClusterSpec {
         if self.certificates.lifetime.0.as_secs() < 60 {
             return Err(Invalid("certificates.lifetime must be at least 1m".into()));
         }
-        if !(1..=25).contains(&self.api_server.drain_seconds()) {
+        if !(1..=25).contains(&self.drain_seconds()) {
             return Err(Invalid("apiServer.drainDelay must be between 1s and 25s".into()));
         }
         if self

@@ -180,5 +180,6 @@ mod tests {
         assert!(api_server_flags(&layout, &spec).is_empty() && controller_manager_flags(&spec).is_empty());
         assert!(api_server_files(&layout, &spec).is_empty() && !denies_external_ips(&spec));
         assert_eq!([scheduler_config(&spec), kubelet_config(&spec)], [json!({}), json!({})]);
+        assert_eq!((spec.drain_seconds(), crate::samples::state(1).spec.drain_seconds()), (1, 2));
     }
 }

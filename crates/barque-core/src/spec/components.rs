@@ -37,13 +37,6 @@ pub struct ApiServerSpec {
     pub drain_delay: Option<Period>,
 }
 
-impl ApiServerSpec {
-    /// The default is longer than the interval at which barque's own load balancer probes.
-    pub fn drain_seconds(&self) -> i64 {
-        self.drain_delay.map_or(1, |delay| delay.0.as_secs())
-    }
-}
-
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
 pub struct FlagsOnly {

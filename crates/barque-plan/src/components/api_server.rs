@@ -83,9 +83,9 @@ fn arguments(context: &ControlPlaneContext<'_>) -> Vec<String> {
     flags.set("service-account-key-file", layout.service_account_public_keys().display());
     flags.set("service-account-signing-key-file", layout.key("sa").display());
     flags.set("service-cluster-ip-range", network.services);
-    // The delay gives balancers time to notice. Without the grace period, open watches would hold a stop for 60 s.
+    // The delay is for balancers and kube-proxy. Without the grace period, open watches would hold a stop for 60 s.
     // `shutdown-send-retry-after` stays off: it tells clients to wait 5 s, while two other servers are free.
-    flags.set("shutdown-delay-duration", format_args!("{}s", spec.api_server.drain_seconds()));
+    flags.set("shutdown-delay-duration", format_args!("{}s", spec.drain_seconds()));
     flags.set("shutdown-watch-termination-grace-period", "1s");
     flags.set_all(hardening::api_server_flags(layout, spec));
     flags.overlay(&spec.api_server.extra_args);

@@ -140,7 +140,7 @@ pub fn concerns_node(from: &ClusterSpec, to: &ClusterSpec, node: &str) -> bool {
 pub(crate) fn api_server_settings_differ(from: &ClusterSpec, to: &ClusterSpec) -> bool {
     from.etcd != to.etcd
         || from.api_server.extra_args != to.api_server.extra_args
-        || from.api_server.drain_delay != to.api_server.drain_delay
+        || from.drain_seconds() != to.drain_seconds()
         || from.files != to.files
         || from.security() != to.security()
 }

@@ -63,7 +63,7 @@ pub async fn run(context: &Context, args: Args) -> Result<()> {
     if args.print_haproxy {
         let servers = list_servers().await?;
         let record = find_cluster_resource(&api).await.unwrap_or_default();
-        let drain = record.map_or(1, |(_, cluster)| cluster.settings.api_server.drain_seconds());
+        let drain = record.map_or(1, |(_, cluster)| cluster.settings.drain_seconds());
         let config = barque_plan::render::haproxy::config(&args.listen.to_string(), &servers, drain);
         context.print(&serde_json::json!({"servers": servers, "config": config}), &config);
         return Ok(());

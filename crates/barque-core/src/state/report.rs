@@ -117,10 +117,16 @@ pub fn is_about_backups(problem: &str) -> bool {
     problem.split_once(": ").is_some_and(|(topic, _)| topic == BACKUP_TOPIC)
 }
 
+/// How the topic of a failing watch of the API begins.
+const WATCH_TOPICS: &str = "watching ";
+
 impl Report {
-    /// The first problem that may keep this node from working.
+    /// The first problem that may keep this node from working. Watches fail until the node's API server is ready, so
+    /// until then the API server is the fault to name.
     pub fn blocking_problem(&self) -> Option<&String> {
-        self.problems.iter().find(|problem| !is_about_backups(problem))
+        let is_api_starting = self.is_running(Component::API_SERVER) && !self.is_ready(Component::API_SERVER);
+        let is_symptom = |problem: &str| is_api_starting && problem.starts_with(WATCH_TOPICS);
+        self.problems.iter().find(|problem| !is_about_backups(problem) && !is_symptom(problem))
     }
 
     pub fn component(&self, component: Component) -> Option<&ComponentReport> {
@@ -345,4 +351,23 @@ pub enum Standing {
     Member,
     /// The agent has stopped its components and needs an operator. The text says why.
     Halted(String),
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_failing_watch_blocks_unless_the_api_server_is_still_starting() {
+        let blocks = |problem: &str, pid, ready| {
+            let api_server = ComponentReport { pid, ready, ..Default::default() };
+            let components = [(Component::API_SERVER.name().into(), api_server)].into();
+            Report { problems: vec![problem.into()], components, ..Default::default() }.blocking_problem().is_some()
+        };
+        let watch = "watching network policies: cannot follow networkpolicies: the API server answered 403";
+        assert!(!blocks(watch, Some(7), false));
+        assert!(blocks(watch, Some(7), true));
+        assert!(blocks(watch, None, false));
+        assert!(blocks("certificates: no space left on device", Some(7), false));
+    }
 }

@@ -249,9 +249,4 @@ impl HostLine {
         }
         self.0.disable_steady_tick();
     }
-
-    pub fn finish(&self, text: &str) {
-        self.say(text);
-        self.0.disable_steady_tick();
-    }
 }

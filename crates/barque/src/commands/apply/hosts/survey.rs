@@ -27,7 +27,10 @@ pub(super) async fn all(config: &Config, binaries: &Binaries) -> Result<Vec<Host
         let described = describe(&mut remote, entry, role, &spec, binaries).await;
         let is_refused = described.as_ref().is_err_and(|error| !error.is::<Unreachable>());
         let description = described.map_err(|error| barque_core::causes(error.as_ref()));
-        remote.line.finish(if description.is_ok() { "checked" } else { "failed" });
+        if description.is_ok() {
+            remote.line.say("checked");
+        }
+        remote.line.end_step(description.is_ok());
         let failure = description.as_ref().err().cloned();
         (
             Host {

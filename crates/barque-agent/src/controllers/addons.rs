@@ -52,3 +52,22 @@ pub(super) async fn publish_client_cas(api: &Api, identity: &Identity) -> Result
     api.merge(&at, json!({"data": data})).await?;
     Ok(())
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::testing::*;
+
+    #[tokio::test]
+    async fn an_object_that_is_deleted_during_the_audit_is_reported() {
+        let fixture = Fixture::new(1);
+        let manifest = Manifest::config_map(&ObjectRef::in_system("owned"), json!({}));
+        for (uid_after_apply, expected) in [("first", None), ("second", Some(Drift::Deleted))] {
+            let (api, _) = fixture.api(move |request| {
+                let uid = if request.starts_with("GET") { "first" } else { uid_after_apply };
+                Some((200, json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"uid": uid}})))
+            });
+            assert_eq!(api.reapply(&manifest).await.unwrap(), expected);
+        }
+    }
+}

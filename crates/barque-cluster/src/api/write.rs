@@ -80,11 +80,12 @@ impl Api {
             object.data
         };
         let before = self.call(async || self.client_for_manifest(manifest).get(manifest.name()).await).await;
-        let before = unless_missing(before)?.map(content);
-        let after = content(self.apply_with(manifest, true).await?);
-        Ok(match before {
+        let before = unless_missing(before)?;
+        let after = self.apply_with(manifest, true).await?;
+        // Another uid means that the object was deleted between the two requests.
+        Ok(match before.filter(|before| before.metadata.uid == after.metadata.uid) {
             None => Some(Drift::Deleted),
-            Some(before) => (before != after).then_some(Drift::Changed),
+            Some(before) => (content(before) != content(after)).then_some(Drift::Changed),
         })
     }
 

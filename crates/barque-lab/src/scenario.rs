@@ -14,6 +14,7 @@ const LONG: &str = "BARQUE_LAB_LONG";
 thread_local! {
     /// The names of the scenarios in progress, outermost first.
     static RUNNING: RefCell<Vec<String>> = const { RefCell::new(Vec::new()) };
+    /// Each failed scenario's name, with its panic message.
     static FAILED: RefCell<Vec<String>> = const { RefCell::new(Vec::new()) };
 }
 
@@ -38,10 +39,12 @@ pub fn scenario<T>(name: &str, work: impl FnOnce() -> T) {
     let failures_before = failures();
     eprintln!("> {name}");
     RUNNING.with_borrow_mut(|running| running.push(name.to_owned()));
-    let has_panicked = catch_unwind(AssertUnwindSafe(work)).is_err();
+    let outcome = catch_unwind(AssertUnwindSafe(work));
     RUNNING.with_borrow_mut(Vec::pop);
-    if has_panicked {
-        FAILED.with_borrow_mut(|failed| failed.push(full_name(name)));
+    if let Err(panic) = outcome {
+        let formatted = panic.downcast_ref::<String>().map(String::as_str);
+        let message = formatted.or(panic.downcast_ref::<&str>().copied()).unwrap_or_default();
+        FAILED.with_borrow_mut(|failed| failed.push(format!("{}: {message}", full_name(name))));
     }
     let verdict = if failures() == failures_before { "ok" } else { "FAILED" };
     report(name, &format!("{verdict} ({:.1} s)", began.elapsed().as_secs_f32()));
@@ -86,6 +89,10 @@ pub(crate) struct Verdict;
 impl Drop for Verdict {
     fn drop(&mut self) {
         let failed = FAILED.take();
+        // The harness prints its own report only after the last test. This puts the causes beside the test's verdict.
+        for failure in &failed {
+            print_uncaptured(&format!("failed scenario {failure:?}"));
+        }
         assert!(failed.is_empty() || std::thread::panicking(), "these scenarios failed: {failed:#?}");
     }
 }
@@ -94,9 +101,12 @@ fn full_name(name: &str) -> String {
     RUNNING.with_borrow(|running| running.iter().map(String::as_str).chain([name]).collect::<Vec<_>>().join(" / "))
 }
 
-/// Writes straight to standard error, because the test harness captures what `eprintln!` prints.
 fn report(name: &str, verdict: &str) {
     let thread = std::thread::current();
-    let line = format!("scenario {} / {} ... {verdict}\n", thread.name().unwrap_or_default(), full_name(name));
-    std::io::stderr().write_all(line.as_bytes()).unwrap();
+    print_uncaptured(&format!("scenario {} / {} ... {verdict}", thread.name().unwrap_or_default(), full_name(name)));
+}
+
+/// Writes straight to standard error, because the test harness captures what `eprintln!` prints.
+fn print_uncaptured(line: &str) {
+    std::io::stderr().write_all(format!("{line}\n").as_bytes()).unwrap();
 }

@@ -1,7 +1,7 @@
 //! kubeadm's token discovery: from an address, a token and a pin to a CA that can be trusted.
 
 use std::path::Path;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use barque_core::list;
 use barque_core::pki::token::{BootstrapToken, CaPin, TokenId};
@@ -10,6 +10,7 @@ use barque_pki::{inspect, jws};
 use base64::prelude::{BASE64_STANDARD as BASE64, Engine};
 use jiff::Timestamp;
 use serde_json::Value;
+use tokio::time::Instant;
 
 use crate::net::https;
 use crate::net::https::{Reply, Tls};
@@ -185,4 +186,21 @@ pub async fn confirm(info: &ClusterInfo) -> Result<(), Error> {
         Error::Impostor { server, .. } => Error::WrongCa(server),
         other => other,
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn an_unknown_token_is_given_up_within_15_seconds_even_if_each_request_is_slow() {
+        let unknown = Error::UnknownToken("nosuch".parse().unwrap());
+        let began = Instant::now();
+        let outcome = with_retries::<()>(async || {
+            tokio::time::sleep(REQUEST_TIMEOUT).await;
+            Err(unknown.clone())
+        });
+        assert_eq!(outcome.await.unwrap_err(), unknown);
+        assert!((RETRY_FOR..Duration::from_secs(15)).contains(&began.elapsed()));
+    }
 }

@@ -84,7 +84,8 @@ impl<'a> Cluster<'a> {
         kubeadm::import_images(host, version, false);
         let flags = format!("--token {TOKEN} --discovery-token-unsafe-skip-ca-verification {CHECKS}");
         step("kubeadm join", || host.sh(&format!("kubeadm join {} {flags}", api_of(self.balancer))).ok());
-        self.laptop.sh(&format!("kubectl wait --for condition=Ready --timeout 100s node/{}", host.name)).ok();
+        let ready = format!("kubectl wait --for condition=Ready node/{}", host.name);
+        until("the Node is registered and Ready", || self.laptop.sh(&ready).result());
     }
 
     pub fn nodes(&self) -> [&Host<'a>; 4] {

@@ -7,8 +7,6 @@ use fastrand::Rng;
 
 use crate::support::*;
 
-/// The harness's own nftables table, in the host's network namespace.
-
 #[derive(Debug, Clone, Copy)]
 pub enum Fault {
     PowerOff,

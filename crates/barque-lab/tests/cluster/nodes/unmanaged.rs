@@ -39,7 +39,8 @@ pub fn kubeadm_joins_workers(&Cluster { lab, m1, .. }: &Cluster) {
         k2.sh(&format!("kubeadm join --discovery-file /tmp/cluster --tls-bootstrap-token {token} {CHECKS}")).ok()
     });
     scenario("they are Ready, only they get kube-proxy's pods, and status says what they bring", || {
-        kubectl(m1, "wait --for condition=Ready --timeout 120s node/k1 node/k2");
+        // kubeadm's join can end before the kubelet has registered its Node.
+        until("both are Ready", || m1.sh("barque kubectl wait --for condition=Ready node/k1 node/k2").result());
         await_output(
             m1,
             "barque kubectl -n kube-system get pods -l k8s-app=kube-proxy -o jsonpath='{.items[*].spec.nodeName}' | \

@@ -9,15 +9,21 @@ use crate::support::*;
 
 pub fn the_kubelet_behaves(&Cluster { m1, w1, .. }: &Cluster) {
     scenario("qosReserved lowers the BestEffort limit when a Guaranteed pod starts", || {
-        let limit = || -> u64 {
+        let limit = |class: &str| -> u64 {
             let files =
-                "/sys/fs/cgroup/{memory/kubepods/besteffort/memory.limit_in_bytes,kubepods/besteffort/memory.max}";
+                format!("/sys/fs/cgroup/{{memory/kubepods/{class}/memory.limit_in_bytes,kubepods/{class}/memory.max}}");
             w1.sh(&format!("cat {files} 2>/dev/null || true")).ok().parse().unwrap()
         };
-        let before = limit();
+        // Only Guaranteed pods lower this one.
+        let allocatable = limit("burstable");
         run_pod(m1, "guaranteed", w1, json!({"resources": {"limits": {"memory": "1Gi", "cpu": "100m"}}}));
         until("half of its memory is reserved", || {
-            ensure!(before - limit() == 512 << 20, "the limit went from {before} to {}", limit());
+            // CoreDNS is Burstable, so its pods on this node count too.
+            let dns =
+                kubectl(m1, "-n kube-system get pods -l k8s-app=kube-dns --field-selector spec.nodeName=w1 -o name");
+            let requested_mib = 1024 + 70 * dns.lines().count() as u64;
+            let reserved = allocatable - limit("besteffort");
+            ensure!(reserved == (requested_mib << 20) / 2, "{reserved} bytes are reserved for {requested_mib} MiB");
             Ok(())
         });
         kubectl(m1, "delete pod guaranteed --wait=false");

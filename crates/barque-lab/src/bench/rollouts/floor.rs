@@ -28,12 +28,13 @@ halt() {
   pid=$(pgrep -f "^[^ ]*/$1 ")
   cat /proc/$pid/environ /proc/$pid/cmdline >/tmp/$1.command
   kill $pid
-  for _ in $(seq 5000); do [ -e /proc/$pid/exe ] || break; sleep 0.02; done
+  # Its port is free only once its last thread has ended.
+  for _ in $(seq 5000); do compgen -G "/proc/$pid/task/*/fd/*" >/dev/null || break; sleep 0.02; done
 }
 launch() {
   mapfile -d '' command </tmp/$1.command
   setsid -f env -i "${command[@]}" &>/tmp/$1.log
-  timeout 100 sh -c 'until curl -skf -o /dev/null "$@"; do sleep 0.1; done' "$@"
+  timeout 60 sh -c 'until curl -skf -o /dev/null "$@"; do sleep 0.1; done' "$@" || { tail /tmp/$1.log; exit 1; }
 }
 "#;
 

@@ -33,7 +33,6 @@ use barque_core::node::{NodeRecord, loopback};
 use barque_core::state::rollout::RolloutDetails;
 use barque_plan::objects;
 use barque_plan::objects::csr::Request;
-use barque_plan::objects::nodes::NodeSummary;
 use barque_plan::render::certificates::SUPER_ADMIN;
 use manifests::ManifestController;
 use pod_index::PodIndexController;
@@ -162,7 +161,7 @@ async fn fill(caches: &Caches, api: &Api) -> ! {
         never = api.watch(&clusters, || caches.cluster_resource.notify_one()) => never,
         never = api.watch(&tickets, wake) => never,
         (never, ..) = futures_util::future::select_all(config_map_watches) => never,
-        never = api.follow(&nodes, NodeSummary::read, &caches.nodes) => never,
+        never = api.follow(&nodes, objects::nodes::shared_summary, &caches.nodes) => never,
         never = api.follow(&requests, Request::read, &caches.requests) => never,
         never = api.follow(&definition, is_intact, &caches.definition) => never,
     }

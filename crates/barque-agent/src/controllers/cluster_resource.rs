@@ -86,7 +86,7 @@ impl ResourceSync<'_> {
             },
             Verdict::Accept(state) => {
                 let asked = state.changes.wanted.as_ref().unwrap_or(&state.spec);
-                let known = || nodes.into_iter().flat_map(Nodes::values);
+                let known = || nodes.into_iter().flat_map(Nodes::values).map(AsRef::as_ref);
                 let has_new_groups =
                     asked.node_groups != wanted.wanted.as_ref().unwrap_or(&wanted.settings).node_groups;
                 let members = known().filter(|_| has_new_groups).map(|node| node.name.as_str());

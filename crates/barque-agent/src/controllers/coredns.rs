@@ -1,14 +1,12 @@
 //! Keeps CoreDNS's configuration in step with the `kube-dns` ConfigMap, which barque only reads.
 
-use std::collections::BTreeMap;
-
 use anyhow::{Context, Result};
 use barque_cluster::api::Api;
 use barque_core::api::{Manifest, Object, ObjectRef, config_map_text};
 use barque_core::node::Host;
 use barque_core::state::ClusterState;
 use barque_plan::addons::coredns;
-use barque_plan::objects::nodes::NodeSummary;
+use barque_plan::objects::nodes::Nodes;
 use k8s_openapi::api::core::v1::ConfigMap;
 use serde_json::json;
 
@@ -19,7 +17,7 @@ pub(super) async fn sync(
     recorder: &Recorder,
     host: &Host,
     state: &ClusterState,
-    nodes: Option<&BTreeMap<String, NodeSummary>>,
+    nodes: Option<&Nodes>,
 ) -> Result<()> {
     if !state.spec.dns.enabled || host.is_local() {
         return Ok(());

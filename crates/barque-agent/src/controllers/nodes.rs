@@ -11,8 +11,7 @@ use barque_core::stored::Format;
 use barque_core::types::names::Name;
 use barque_node::state_writer;
 use barque_plan::objects::csr::{Request, Verdict};
-use barque_plan::objects::nodes::AddressCheck;
-use barque_plan::objects::nodes::NodeSummary;
+use barque_plan::objects::nodes::{AddressCheck, NodeSummary, Nodes};
 use barque_plan::objects::{csr, nodes};
 use barque_plan::rollout::formats;
 use barque_plan::state_edit::{SealedEdit, StateEdit};
@@ -27,7 +26,7 @@ pub(super) async fn decide_requests(
     api: &Api,
     live: &LiveState,
     pending: &BTreeMap<String, Request>,
-    known: &BTreeMap<String, NodeSummary>,
+    known: &Nodes,
 ) -> Result<()> {
     for name in pending.keys() {
         // Read again, so that what is judged is the very version that the verdict is written to.
@@ -46,7 +45,7 @@ pub(super) async fn decide_requests(
                         api.get(&nodes::named(&subject))
                             .await?
                             .as_ref()
-                            .and_then(NodeSummary::read)
+                            .and_then(nodes::shared_summary)
                             .map(|node| (node.name.clone(), node)),
                     );
                 }
@@ -79,7 +78,7 @@ async fn readmit(live: &LiveState, name: &Name) -> Result<()> {
 }
 
 /// A removed node's Node comes back with a restored backup, or if the admission policy is turned off.
-pub(super) async fn delete_removed(api: &Api, live: &LiveState, known: &BTreeMap<String, NodeSummary>) -> Result<()> {
+pub(super) async fn delete_removed(api: &Api, live: &LiveState, known: &Nodes) -> Result<()> {
     for name in live.snapshot.state.removed_nodes.keys().filter(|name| known.contains_key(name.as_str())) {
         // It may have joined again since this control-plane node last heard.
         if live.store.snapshot().await?.state.removed_nodes.contains_key(name) {
@@ -90,14 +89,13 @@ pub(super) async fn delete_removed(api: &Api, live: &LiveState, known: &BTreeMap
 }
 
 /// Takes the cluster to the newest format, once every agent reads it.
-pub(super) async fn raise_format(
-    node: &NodeRecord,
-    live: &LiveState,
-    known: &BTreeMap<String, NodeSummary>,
-) -> Result<()> {
+pub(super) async fn raise_format(node: &NodeRecord, live: &LiveState, known: &Nodes) -> Result<()> {
     let Snapshot { state, reports, .. } = &live.snapshot;
     if state.format == Format::NEWEST
-        || !formats::is_to_be_raised(&barque_plan::health::status::of(state, reports), known.values())
+        || !formats::is_to_be_raised(
+            &barque_plan::health::status::of(state, reports),
+            known.values().map(AsRef::as_ref),
+        )
     {
         return Ok(());
     }
@@ -107,12 +105,7 @@ pub(super) async fn raise_format(
     Ok(())
 }
 
-pub(super) async fn mark_own(
-    api: &Api,
-    node: &NodeRecord,
-    state: &ClusterState,
-    known: &BTreeMap<String, NodeSummary>,
-) -> Result<()> {
+pub(super) async fn mark_own(api: &Api, node: &NodeRecord, state: &ClusterState, known: &Nodes) -> Result<()> {
     let is_alone = known.len() == 1 && state.active().count() == 1;
     let needs_marking = known.get(node.host.name.as_str()).is_some_and(|own| own.needs_marking(is_alone));
     let Some(kubelet) = node.kubelet.as_ref().filter(|kubelet| needs_marking && kubelet.adopted.is_none()) else {
@@ -125,11 +118,7 @@ pub(super) async fn mark_own(
 }
 
 /// After `restore` or `recover`, the old control-plane nodes' names must be free for them to join again.
-pub(super) async fn forget_former(
-    api: &Api,
-    state: &ClusterState,
-    known: &BTreeMap<String, NodeSummary>,
-) -> Result<()> {
+pub(super) async fn forget_former(api: &Api, state: &ClusterState, known: &Nodes) -> Result<()> {
     let is_gone = |name: &Name| {
         state.masters.iter().all(|master| master.host.name != *name)
             && known.get(name.as_str()).is_some_and(|node| node.is_master)
@@ -141,7 +130,7 @@ pub(super) async fn forget_former(
 }
 
 /// Dials each worker that asks whether it can be reached at a new address.
-pub(super) async fn answer_address_checks(api: &Api, known: &BTreeMap<String, NodeSummary>) -> Result<()> {
+pub(super) async fn answer_address_checks(api: &Api, known: &Nodes) -> Result<()> {
     let answer = async |(name, check): (&String, AddressCheck)| {
         let dial = tokio::net::TcpStream::connect((check.address, barque_plan::components::kubelet::PORT));
         let is_reached = Some(matches!(tokio::time::timeout(DIAL_DEADLINE, dial).await, Ok(Ok(_))));

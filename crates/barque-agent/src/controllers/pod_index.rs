@@ -9,7 +9,7 @@ use barque_core::api::Collection;
 use barque_core::node::Host;
 use barque_core::spec::Cni;
 use barque_plan::network_policy::pod_index::{self, Index, IndexedPod};
-use barque_plan::objects::nodes::NodeSummary;
+use barque_plan::objects::nodes::Nodes;
 use barque_plan::objects::pods;
 use futures_util::stream::{self, StreamExt};
 use k8s_openapi::api::networking::v1::NetworkPolicy;
@@ -34,7 +34,7 @@ pub(super) struct PodIndexController<'a> {
     pub api: &'a Api,
     pub recorder: &'a Recorder,
     pub etcd: Receiver<EtcdWatch>,
-    pub nodes: Receiver<Option<BTreeMap<String, NodeSummary>>>,
+    pub nodes: Receiver<Option<Nodes>>,
 }
 
 impl PodIndexController<'_> {

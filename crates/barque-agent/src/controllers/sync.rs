@@ -1,5 +1,6 @@
 //! Keeps the Cluster resource, and every other object that barque owns, in step with the state in etcd.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
@@ -33,7 +34,7 @@ const BACKSTOP: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
 pub(super) struct Caches {
-    pub nodes: WatchCache<NodeSummary>,
+    pub nodes: WatchCache<Arc<NodeSummary>>,
     pub requests: WatchCache<Request>,
     /// Whether the Cluster resource's definition is intact.
     pub definition: WatchCache<bool>,

@@ -10,7 +10,7 @@ use barque_cluster::api::{Api, WatchCache};
 use barque_core::node::layout::Layout;
 use barque_core::node::{KubeletHost, NodeRecord};
 use barque_host::files;
-use barque_plan::objects::nodes::{self, NodeSummary};
+use barque_plan::objects::nodes;
 use barque_plan::pod_network::cni::ConnectedPod;
 use barque_plan::render::files::File;
 use tokio::sync::watch::{Receiver, Sender};
@@ -41,14 +41,14 @@ impl PodNetwork<'_> {
     pub async fn run(self) -> ! {
         let Self { layout, node, kubelet, recorder, config, processes, .. } = self;
         // A node may watch itself from the start, and the others only once the control-plane nodes have granted that.
-        let own = WatchCache::<NodeSummary>::default();
-        let all = WatchCache::<NodeSummary>::default();
+        let own = WatchCache::default();
+        let all = WatchCache::default();
         let own_node = nodes::named(&node.host.name).alone();
         let all_nodes = nodes::all();
         let follow = async |api: &Api| {
             tokio::select! {
-                never = api.follow(&own_node, NodeSummary::read, &own) => never,
-                never = api.follow(&all_nodes, NodeSummary::read, &all) => never,
+                never = api.follow(&own_node, nodes::shared_summary, &own) => never,
+                never = api.follow(&all_nodes, nodes::shared_summary, &all) => never,
             }
         };
         let watch = api_session::as_kubelet("watching the nodes", &node.host, config.clone(), recorder, follow);

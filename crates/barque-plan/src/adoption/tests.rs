@@ -267,7 +267,7 @@ fn an_arrival_adds_keys_names_and_issuers_and_takes_the_lock() {
 fn secrets_wait_for_the_last_master_and_verification_for_the_last_node() {
     let mut worker = samples::node("w1", "10.0.0.9", "10.244.9.0/24");
     let next = |state: &ClusterState, node: &crate::objects::nodes::NodeSummary| {
-        next_rollout(state, &[(node.name.clone(), node.clone())].into())
+        next_rollout(state, &[(node.name.clone(), node.clone().into())].into())
     };
     worker.has_agent = false;
     assert_eq!(next(&half_adopted(2), &worker), Next::Nothing);

@@ -12,7 +12,7 @@ use k8s_openapi::api::rbac::v1::RoleBinding;
 use serde_json::json;
 
 use super::pod::PodIdentity;
-use crate::objects::nodes::NodeSummary;
+use crate::objects::nodes::Nodes;
 use crate::objects::{pods, rbac};
 
 /// RBAC cannot grant a list of only some ConfigMaps, so they have a namespace to themselves.
@@ -89,7 +89,7 @@ pub struct Index {
     pub overfull: Vec<String>,
 }
 
-pub fn build<'a>(pods: impl Iterator<Item = &'a IndexedPod>, nodes: &BTreeMap<String, NodeSummary>) -> Index {
+pub fn build<'a>(pods: impl Iterator<Item = &'a IndexedPod>, nodes: &Nodes) -> Index {
     let mut groups_by_node: BTreeMap<&str, BTreeMap<&str, Vec<IpAddr>>> = BTreeMap::new();
     for pod in pods {
         let Some(node) = nodes.get(&pod.node) else { continue };

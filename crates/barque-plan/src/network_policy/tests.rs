@@ -82,7 +82,7 @@ proptest! {
 
 fn index(pods: &[Pod]) -> pod_index::Index {
     let pods: Vec<IndexedPod> = pods.iter().filter_map(IndexedPod::read).collect();
-    pod_index::build(pods.iter(), &[("w1".into(), samples::node("w1", "10.0.0.11", "10.244.1.0/24"))].into())
+    pod_index::build(pods.iter(), &[("w1".into(), samples::node("w1", "10.0.0.11", "10.244.1.0/24").into())].into())
 }
 
 #[test]

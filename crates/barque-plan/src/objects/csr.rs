@@ -3,7 +3,7 @@
 //! Kubernetes' own approver lets a token become any node, and approves no serving certificate. A node reports its own
 //! addresses, so barque checks each claim against those of all other nodes.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 
 use barque_core::Invalid;
 use barque_core::api::{Manifest, each};
@@ -15,7 +15,7 @@ use k8s_openapi::api::certificates::v1::CertificateSigningRequest;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use serde_json::{Value, json};
 
-use crate::objects::nodes::NodeSummary;
+use crate::objects::nodes::Nodes;
 use crate::objects::tokens::NODE_GROUP;
 use crate::render::certificates::api_names;
 
@@ -128,7 +128,7 @@ fn is_the_clusters(name: &San, state: &ClusterState) -> bool {
         }
 }
 
-pub fn judge(request: &Request, asked: &Asked, state: &ClusterState, nodes: &BTreeMap<String, NodeSummary>) -> Verdict {
+pub fn judge(request: &Request, asked: &Asked, state: &ClusterState, nodes: &Nodes) -> Verdict {
     let deny = |reason: String| Verdict::Deny(reason);
     let Some(name) = subject(asked) else {
         return deny("the subject must be O=system:nodes and CN=system:node:NAME, with a valid name".into());
@@ -166,7 +166,7 @@ pub fn judge(request: &Request, asked: &Asked, state: &ClusterState, nodes: &BTr
     }
 }
 
-fn judge_names(owner: &Name, names: &[San], state: &ClusterState, nodes: &BTreeMap<String, NodeSummary>) -> Verdict {
+fn judge_names(owner: &Name, names: &[San], state: &ClusterState, nodes: &Nodes) -> Verdict {
     for name in names {
         if is_the_clusters(name, state) {
             return Verdict::Deny(format!("{name} belongs to the API or to the cluster's own ranges"));
@@ -208,7 +208,7 @@ mod tests {
             names,
             has_other_names: false,
         };
-        judge(&request, &asked, &state, &nodes.map(|node| (node.name.clone(), node)).into())
+        judge(&request, &asked, &state, &nodes.map(|node| (node.name.clone(), node.into())).into())
     }
 
     #[test]

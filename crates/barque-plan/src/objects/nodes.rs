@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
+use std::sync::Arc;
 
 use barque_core::Invalid;
 use barque_core::api::{Collection, Object, ObjectRef, each};
@@ -88,6 +89,14 @@ pub struct NodeSummary {
     pub taints: Vec<Taint>,
     #[serde(skip)]
     taint_set_for: Option<String>,
+}
+
+/// The Nodes by name. Controllers copy this for each pass, so the copies share the summaries.
+pub type Nodes = BTreeMap<String, Arc<NodeSummary>>;
+
+/// A Node as an entry of [`Nodes`].
+pub fn shared_summary(node: &Node) -> Option<Arc<NodeSummary>> {
+    NodeSummary::read(node).map(Arc::new)
 }
 
 pub fn all() -> Collection<Node> {

@@ -10,7 +10,7 @@ use barque_core::stored::Format;
 use barque_core::types::names::Name;
 
 use crate::objects::nodes::NodeSummary;
-use crate::rollout::progress::Nodes;
+use crate::objects::nodes::Nodes;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Next {

@@ -1,7 +1,5 @@
 //! Which nodes a rollout waits for, and what each has left to do. These are the reasons that `status` shows.
 
-use std::collections::BTreeMap;
-
 use barque_core::node::Host;
 use barque_core::state::report::Report;
 use barque_core::state::rollout::{Change, Progress, Stage};
@@ -12,10 +10,7 @@ use super::edit;
 use super::kinds::{self, Effect};
 use crate::components;
 use crate::health::reachability;
-use crate::objects::nodes::NodeSummary;
-
-/// The cluster's Node objects, by name.
-pub type Nodes = BTreeMap<String, NodeSummary>;
+use crate::objects::nodes::Nodes;
 
 /// The control-plane nodes that a rollout waits for, with their reports. It does not wait for one that is absent and
 /// that the operator has skipped.

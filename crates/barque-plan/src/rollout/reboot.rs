@@ -12,10 +12,11 @@ use barque_core::types::names::Name;
 use barque_core::{Invalid, list};
 use jiff::Timestamp;
 
-use super::progress::{self, NodeAgent, Nodes};
+use super::progress::{self, NodeAgent};
 use super::stages::{RolloutStep, Task, Wait};
 use super::{Edit, disruption_lock, kinds};
 use crate::objects::nodes::NodeSummary;
+use crate::objects::nodes::Nodes;
 
 pub(super) fn stages(state: &ClusterState, node: &Name) -> Vec<Stage> {
     let is_needed = |stage: &Stage| *stage != Stage::LeaveService || state.host_named(node).is_some();

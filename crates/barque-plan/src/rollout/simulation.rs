@@ -129,7 +129,7 @@ impl World {
             reachability_checks: BTreeMap::new(),
         };
         let nodes = (MASTERS..NODES)
-            .map(|at| (name(at).to_string(), samples::node(name(at).as_str(), "10.0.1.1", "10.244.1.0/24")))
+            .map(|at| (name(at).to_string(), samples::node(name(at).as_str(), "10.0.1.1", "10.244.1.0/24").into()))
             .collect();
         let mut world =
             Self { snapshot, nodes, keys: Keys { signer: 0, trusted: [0].into() }, machines: Default::default() };
@@ -165,7 +165,7 @@ impl World {
         };
         self.machines[at].kubelet = Some(state.spec_for(Stage::Nodes, Some(&name(at))).version);
         if at >= MASTERS {
-            self.nodes.get_mut(name(at).as_str()).unwrap().progress = Some(progress);
+            std::sync::Arc::make_mut(self.nodes.get_mut(name(at).as_str()).unwrap()).progress = Some(progress);
             return;
         }
         self.supervise(at, progress);

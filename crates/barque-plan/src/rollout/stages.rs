@@ -1,6 +1,7 @@
 //! Takes a rollout through its stages. Only the rollout [`leader`] does this, because some stages have tasks to run.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 
 use barque_core::component::Component;
 use barque_core::node::Host;
@@ -14,7 +15,7 @@ use super::progress::{self, NodeAgent};
 use super::{kinds, reboot, settings};
 use crate::rollout::adoption;
 
-pub use super::progress::Nodes;
+pub use crate::objects::nodes::Nodes;
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum RolloutStep {
@@ -232,7 +233,8 @@ impl Rollout<'_> {
         let Snapshot { state, reports, .. } = self.snapshot;
         let of_masters = state.active().filter_map(|host| Some((host.name.as_str(), &reports.get(&host.id)?.agent)));
         let of_workers = self.nodes.values().map(|node| (node.name.as_str(), &node.agent));
-        settings::unmanaged_node_objection(self.nodes.values().filter(|_| to.version != state.spec.version), to.version)
+        let upgraded = self.nodes.values().map(Arc::as_ref).filter(|_| to.version != state.spec.version);
+        settings::unmanaged_node_objection(upgraded, to.version)
             .or_else(|| settings::host_objection(&state.spec, to, of_masters.chain(of_workers)))
     }
 

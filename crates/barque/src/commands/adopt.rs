@@ -17,7 +17,7 @@ use barque_core::types::names::Name;
 use barque_node::local_state::{LocalMaster, LocalNode};
 use barque_node::state_writer;
 use barque_plan::adoption::switch::Edit;
-use barque_plan::objects::nodes::{self, NodeSummary};
+use barque_plan::objects::nodes;
 use barque_plan::rollout::adoption;
 use barque_plan::state_edit::StateEdit;
 use serde_json::{Value, json};
@@ -139,7 +139,7 @@ async fn call_off_hand_back(records: &LocalMaster) -> Result<()> {
 async fn await_rollouts(node: &LocalNode, records: &LocalMaster) -> Result<()> {
     let api = node.api()?;
     switch::await_rollouts(records, async |_, snapshot| {
-        let nodes = api.collect(&nodes::all(), NodeSummary::read).await?;
+        let nodes = api.collect(&nodes::all(), nodes::shared_summary).await?;
         let nodes = nodes.into_iter().map(|node| (node.name.clone(), node)).collect();
         Ok(!matches!(adoption::next_rollout(&snapshot.state, &nodes), adoption::Next::Own(_)))
     })

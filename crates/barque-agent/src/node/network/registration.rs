@@ -111,7 +111,7 @@ mod tests {
         let node = NodeSummary::read(&serde_json::from_value(serde_json::json!({"metadata": {"name": "m1"}})).unwrap());
         let script = async {
             for (listed, expected) in [(None, 0), (node, 0), (None, 1)] {
-                own_out.send_replace(Some(listed.into_iter().map(|node| (node.name.clone(), node)).collect()));
+                own_out.send_replace(Some(listed.into_iter().map(|node| (node.name.clone(), node.into())).collect()));
                 pass(60).await;
                 assert_eq!(*restarts.borrow(), expected);
             }

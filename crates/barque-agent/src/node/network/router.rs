@@ -1,6 +1,7 @@
 //! Keeps the bridge, the tunnel and the routes to the other nodes' pods, and says when this node's own can start.
 
 use std::path::Path;
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
@@ -54,9 +55,10 @@ impl Router<'_> {
     }
 
     async fn reconcile(&self) -> Result<()> {
-        let Some(mut own) = self.own.borrow().iter().flat_map(|found| found.values()).next().cloned() else {
+        let Some(own) = self.own.borrow().iter().flat_map(|found| found.values()).next().cloned() else {
             return Ok(());
         };
+        let mut own = Arc::unwrap_or_clone(own);
         // The Node lags behind a change of address.
         if let Some(first) = own.addresses.first_mut().filter(|first| first.is_ipv4() == self.host.address.is_ipv4()) {
             *first = self.host.address;
@@ -72,7 +74,8 @@ impl Router<'_> {
         publish(&self.output, file);
 
         let of_bridge = routes::bridge_changes(&own, &pods, &links);
-        let plan = |nodes: &Nodes| routes::route_changes(&settings.network, &own, nodes.values(), &links);
+        let plan =
+            |nodes: &Nodes| routes::route_changes(&settings.network, &own, nodes.values().map(AsRef::as_ref), &links);
         let of_routes = self.all.borrow().as_ref().map(plan).unwrap_or_default();
         let is_repair = !of_bridge.is_empty();
         let changes = [of_bridge, of_routes].concat();

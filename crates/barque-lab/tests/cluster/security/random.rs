@@ -103,7 +103,7 @@ fn compile_for_nodes(policies: &[Value]) -> Vec<Rules> {
     };
     let node = |(number, name): (usize, &str)| {
         let object = json!({"metadata": {"name": name}, "spec": {"podCIDRs": [format!("10.244.{number}.0/24")]}});
-        (name.to_owned(), NodeSummary::read(&from_value(object).unwrap()).unwrap())
+        (name.to_owned(), NodeSummary::read(&from_value(object).unwrap()).unwrap().into())
     };
     let indexed: Vec<_> = grid::ids().map(|id| pod_index::IndexedPod::read(&pod(id)).unwrap()).collect();
     let index = pod_index::build(indexed.iter(), &NODES.into_iter().enumerate().map(node).collect());

@@ -34,7 +34,7 @@ impl World {
         let worker = samples::node("w1", "10.0.0.11", "10.244.1.0/24");
         let mut world = Self {
             snapshot: Snapshot { state, state_revision: 1, reports, reachability_checks: Default::default() },
-            nodes: [("w1".into(), worker)].into(),
+            nodes: [("w1".into(), worker.into())].into(),
             now: Timestamp::UNIX_EPOCH,
             off: BTreeSet::new(),
             cordoned: BTreeSet::new(),
@@ -93,7 +93,7 @@ impl World {
             }
             report.progress = progress;
             self.snapshot.reports.insert(host.id.clone(), report);
-        } else if let Some(worker) = self.nodes.get_mut(node.as_str()) {
+        } else if let Some(worker) = self.nodes.get_mut(node.as_str()).map(std::sync::Arc::make_mut) {
             (worker.progress, worker.is_ready) = (Some(progress), true);
         }
         if goes_down {

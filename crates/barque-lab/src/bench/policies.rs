@@ -17,6 +17,7 @@ use crate::pod_network::{PodNetwork, Transport};
 use crate::wait::until;
 
 const POLICIES: &str = "/apis/networking.k8s.io/v1/namespaces/default/networkpolicies";
+const SAVED_RULES: &str = "/run/barque/network-policy.nft";
 const MANY_POLICIES: usize = 1000;
 const PODS: usize = 10_000;
 const PODS_PER_NODE: usize = 100;
@@ -114,14 +115,19 @@ pub(super) fn measure(readings: &mut Readings) {
     create(admin, POLICIES, 1..MANY_POLICIES, policy);
     pair.note_delays(readings, "1,000 policies");
     pair.await_closed();
+    let closed = w1.read(SAVED_RULES);
     pair.open();
+    until("the agent has saved the rules that are in force", || {
+        ensure!(w1.read(SAVED_RULES) != closed);
+        Ok(())
+    });
     // The two take turns, so that a drift in the machine's speed falls on both. Without a policy there are no tables.
     w1.sh("kill -STOP $(pgrep -f '^[^ ]*barque agent')").ok();
     for _ in 0..2 {
         pair.note_throughput(readings, "barque");
         w1.sh("nft 'delete table inet barque-policy; delete table bridge barque-policy'").ok();
         pair.note_throughput(readings, "no policy");
-        w1.sh("nft --file /run/barque/network-policy.nft").ok();
+        w1.sh(&format!("nft --file {SAVED_RULES}")).ok();
     }
     w1.sh("kill -CONT $(pgrep -f '^[^ ]*barque agent')").ok();
     admin.delete(&format!("{POLICIES}/zz-open")).unwrap();

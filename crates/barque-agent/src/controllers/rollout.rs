@@ -12,6 +12,7 @@ use barque_cluster::api::Api;
 use barque_core::node::NodeRecord;
 use barque_core::node::layout::Layout;
 use barque_core::state::rollout::{Change, RolloutDetails};
+use barque_plan::objects::nodes::Nodes;
 use barque_plan::rollout::stages::{RolloutStep, Task, Wait};
 use barque_plan::rollout::{Edit, reboot, stages};
 use context::{RETRY, TaskContext};
@@ -27,7 +28,7 @@ pub(super) struct RolloutController<'a> {
     pub program_resolver: &'a ProgramResolver,
     pub api: &'a Api,
     pub etcd: Receiver<EtcdWatch>,
-    pub nodes: Receiver<Option<stages::Nodes>>,
+    pub nodes: Receiver<Option<Nodes>>,
     /// What the rollout waits for, while this control-plane node leads it.
     pub output: &'a Sender<Option<RolloutDetails>>,
 }
@@ -181,7 +182,7 @@ mod tests {
             program_resolver: &fixture.local.program_resolver(),
             api: &api,
             etcd,
-            nodes: constant(Some(stages::Nodes::new())),
+            nodes: constant(Some(Nodes::new())),
             output: &output,
         };
         let script = async {

@@ -13,7 +13,7 @@ use barque_core::pki::certs::Ca;
 use barque_core::state::Snapshot;
 use barque_plan::addons::foundation;
 use barque_plan::objects::csr::Request;
-use barque_plan::objects::nodes::NodeSummary;
+use barque_plan::objects::nodes::{NodeSummary, Nodes};
 use barque_plan::rollout::stages;
 use tokio::sync::Notify;
 use tokio::sync::watch::{Receiver, Sender};
@@ -182,7 +182,7 @@ impl SyncController<'_> {
         &self,
         live: &LiveState,
         scope: Scope,
-        nodes: Option<&stages::Nodes>,
+        nodes: Option<&Nodes>,
         memory: &mut Memory,
     ) -> Result<()> {
         let addons = self.sync_addons(live, scope, &mut memory.applied).await;
@@ -198,7 +198,7 @@ impl SyncController<'_> {
         resource.and(objects).and(events.context("the Event of a change"))
     }
 
-    async fn sync_resource(&self, live: &LiveState, nodes: Option<&stages::Nodes>, memory: &mut Memory) -> Result<()> {
+    async fn sync_resource(&self, live: &LiveState, nodes: Option<&Nodes>, memory: &mut Memory) -> Result<()> {
         let resource = ResourceSync {
             layout: self.layout,
             node: self.node,
@@ -231,7 +231,7 @@ impl SyncController<'_> {
         Ok(())
     }
 
-    async fn sync_nodes(&self, live: &LiveState, known: Option<&stages::Nodes>) -> Result<()> {
+    async fn sync_nodes(&self, live: &LiveState, known: Option<&Nodes>) -> Result<()> {
         let Some(known) = known else { return Ok(()) };
         let api = self.api;
         let requests = self.caches.requests.borrow().clone().unwrap_or_default();

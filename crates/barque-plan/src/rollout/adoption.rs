@@ -9,8 +9,7 @@ use barque_core::state::rollout::{Change, Kind, Stage};
 use barque_core::stored::Format;
 use barque_core::types::names::Name;
 
-use crate::objects::nodes::NodeSummary;
-use crate::objects::nodes::Nodes;
+use crate::objects::nodes::{NodeSummary, Nodes};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Next {

@@ -15,8 +15,7 @@ use jiff::Timestamp;
 use super::progress::{self, NodeAgent};
 use super::stages::{RolloutStep, Task, Wait};
 use super::{Edit, disruption_lock, kinds};
-use crate::objects::nodes::NodeSummary;
-use crate::objects::nodes::Nodes;
+use crate::objects::nodes::{NodeSummary, Nodes};
 
 pub(super) fn stages(state: &ClusterState, node: &Name) -> Vec<Stage> {
     let is_needed = |stage: &Stage| *stage != Stage::LeaveService || state.host_named(node).is_some();

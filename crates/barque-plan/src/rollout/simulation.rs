@@ -14,10 +14,11 @@ use barque_core::types::version::Version;
 use jiff::Timestamp;
 use proptest::prelude::*;
 
-use super::stages::{Nodes, RolloutStep, Wait};
+use super::stages::{RolloutStep, Wait};
 use super::{Edit, disruption_lock, stages};
 use crate::components::definition::Definition;
 use crate::etcd::start::EtcdStart;
+use crate::objects::nodes::Nodes;
 use crate::samples;
 use crate::supervise::{self, Action};
 

@@ -13,9 +13,8 @@ use barque_core::types::names::Name;
 use super::edit::{self, Edit};
 use super::progress::{self, NodeAgent};
 use super::{kinds, reboot, settings};
+use crate::objects::nodes::Nodes;
 use crate::rollout::adoption;
-
-pub use crate::objects::nodes::Nodes;
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum RolloutStep {

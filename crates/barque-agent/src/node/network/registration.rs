@@ -8,9 +8,8 @@ use barque_core::component::Component;
 use barque_core::node::{KubeletHost, NodeRecord};
 use barque_core::state::report::RepairKind;
 use barque_node::duplicate;
-use barque_plan::objects::nodes::NodeSummary;
+use barque_plan::objects::nodes::{NodeSummary, Nodes};
 use barque_plan::pod_network::cni::ConnectedPod;
-use barque_plan::rollout::stages::Nodes;
 use tokio::sync::watch::{Receiver, Sender};
 
 use crate::channel::changed;

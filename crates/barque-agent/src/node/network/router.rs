@@ -9,10 +9,10 @@ use barque_core::node::Host;
 use barque_core::node::layout::system;
 use barque_core::state::report::RepairKind;
 use barque_host::{files, netlink};
+use barque_plan::objects::nodes::Nodes;
 use barque_plan::pod_network::cni::{self, ConnectedPod};
 use barque_plan::pod_network::routes;
 use barque_plan::render::files::File;
-use barque_plan::rollout::stages::Nodes;
 use tokio::sync::watch::{Receiver, Sender};
 
 use crate::channel::{changed, publish, until};

@@ -16,11 +16,11 @@ use barque_host::{files, netlink, tools};
 use barque_node::host_firewall::{self, list_iptables};
 use barque_plan::components::kube_proxy;
 use barque_plan::firewall;
+use barque_plan::objects::nodes::Nodes;
 use barque_plan::pod_network::cni::ConnectedPod;
 use barque_plan::pod_network::rules::{self, TABLE};
 use barque_plan::provision::preflight::NO_HOSTS_FILE;
 use barque_plan::render::files::PRIVATE;
-use barque_plan::rollout::stages::Nodes;
 use tokio::sync::watch::{Receiver, Sender};
 use tokio::time::Instant;
 
